@@ -1,0 +1,3 @@
+"""Distributed pretraining for block-diffusion language models."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""The checkpoint format: manifest, writer and reader."""

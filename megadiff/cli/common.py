@@ -1,0 +1,23 @@
+"""What the commands share."""
+
+import argparse
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Result(NamedTuple):
+    """A command's answer, for `--json` and for people. Ranks other than the first return None."""
+
+    data: dict[str, Any]
+    text: str
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", type=Path, metavar="CONFIG", help="a YAML file or a preset name")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="dotted overrides")
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"needs a whole number from 1, not {text!r}")
+    return int(text)

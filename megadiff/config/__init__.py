@@ -1,0 +1,1 @@
+"""The schema, presets, overrides and layout arithmetic. Nothing here imports torch."""

@@ -1,0 +1,110 @@
+"""How a world of ranks divides a model and a batch."""
+
+import math
+from dataclasses import dataclass
+
+from megadiff.config.schema import Config
+from megadiff.errors import UserError
+
+
+@dataclass(frozen=True)
+class Layout:
+    tensor: int
+    context: int
+    data: int
+    micro_batch: int
+    micro_steps: int
+
+    @property
+    def world_size(self) -> int:
+        return self.tensor * self.context * self.data
+
+    @property
+    def rows_per_rank(self) -> int:
+        return self.micro_batch * self.micro_steps
+
+    def __str__(self) -> str:
+        return (
+            f"DP{self.data}×TP{self.tensor}×CP{self.context}, "
+            f"{self.micro_steps} micro-batches of {self.micro_batch}"
+        )
+
+
+def divisors(number: int) -> list[int]:
+    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})
+
+
+def resolve_layout(config: Config, world_size: int) -> Layout:
+    """The layout that the config asks for, or the rule it breaks and the nearest that work."""
+    tensor, context = config.parallel.tensor, config.parallel.context
+    if rule := _broken_rule(config, world_size, tensor, context):
+        raise UserError(f"{rule}. {_alternatives(config, world_size)}")
+    return _layout(config, world_size, tensor, context)
+
+
+def possible_layouts(config: Config, world_size: int) -> list[Layout]:
+    return [
+        _layout(config, world_size, tensor, context)
+        for tensor in divisors(world_size)
+        for context in divisors(world_size // tensor)
+        if not _broken_rule(config, world_size, tensor, context)
+    ]
+
+
+def working_world_sizes(config: Config) -> list[int]:
+    """Every world size that runs the config as it stands."""
+    tensor, context = config.parallel.tensor, config.parallel.context
+    sizes = [tensor * context * data for data in divisors(config.train.global_batch_size)]
+    return [size for size in sizes if not _broken_rule(config, size, tensor, context)]
+
+
+def _layout(config: Config, world_size: int, tensor: int, context: int) -> Layout:
+    data = world_size // (tensor * context)
+    share = config.train.global_batch_size // data
+    micro_batch = max(d for d in divisors(share) if d <= config.train.micro_batch_size)
+    return Layout(tensor, context, data, micro_batch, share // micro_batch)
+
+
+def _broken_rule(config: Config, world_size: int, tensor: int, context: int) -> str | None:
+    model, batch = config.model, config.train.global_batch_size
+    canvases = model.seq_len // config.diffusion.canvas_len
+    if model.attention == "gqa" and model.n_kv_heads % tensor and tensor % model.n_kv_heads:
+        return (
+            f"parallel.tensor={tensor} must divide model.n_kv_heads={model.n_kv_heads}, "
+            "or be a multiple of it"
+        )
+    for key, size in (("n_heads", model.n_heads), ("ffn_dim", model.ffn_dim)):
+        if size % tensor:
+            return f"parallel.tensor={tensor} must divide model.{key}={size}"
+    if context > 1 and canvases % (2 * context):
+        return (
+            f"parallel.context={context} deals canvases in pairs, so it needs a multiple of "
+            f"{2 * context}; model.seq_len / diffusion.canvas_len gives {canvases}"
+        )
+    if config.parallel.sequence and model.seq_len // context % tensor:
+        return (
+            f"with parallel.sequence, parallel.tensor={tensor} must divide a rank's "
+            f"{model.seq_len // context} tokens of each sequence"
+        )
+    if world_size % (tensor * context):
+        return (
+            f"parallel.tensor={tensor} × parallel.context={context} must divide "
+            f"the world size, {world_size}"
+        )
+    if batch % (data := world_size // (tensor * context)):
+        return f"train.global_batch_size={batch} must divide among {data} data-parallel ranks"
+    return None
+
+
+def _alternatives(config: Config, world_size: int) -> str:
+    def distance(layout: Layout) -> float:
+        tensor, context = config.parallel.tensor, config.parallel.context
+        return abs(math.log(layout.tensor / tensor)) + abs(math.log(layout.context / context))
+
+    nearest = sorted(possible_layouts(config, world_size), key=distance)[:3]
+    choices = [f"parallel.tensor={x.tensor} parallel.context={x.context}" for x in nearest]
+    advice = f"Nearest layouts for world size {world_size}: {'; '.join(choices) or 'none'}."
+    if sizes := working_world_sizes(config):
+        advice += f" World sizes for this config: {', '.join(map(str, sizes))}."
+    return advice

@@ -1,0 +1,108 @@
+"""The whole config, and the rules that span its sections."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from megadiff.config.architecture import (
+    Architecture,
+    DiffusionSettings,
+    ModelSettings,
+    Objective,
+    require,
+)
+from megadiff.config.compute import KernelsConfig, ParallelConfig, PrecisionConfig
+from megadiff.config.data import DataConfig
+from megadiff.config.operations import CheckpointConfig, EvalConfig, LogConfig, RunConfig
+from megadiff.config.section import Section
+from megadiff.errors import UserError
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class TrainConfig(Section):
+    objective: Objective = "diffusion"
+    steps: NonNegativeInt = 61_000
+    stop_after: PositiveInt | None = None
+    global_batch_size: PositiveInt = 32
+    micro_batch_size: PositiveInt = 8
+    compile: bool | None = None  # None: on CUDA only
+    recompute: bool = False
+    init_from: str | None = None
+
+
+class OptimizerConfig(Section):
+    name: Literal["adamw", "muon"] = "adamw"
+    lr: PositiveFloat = 3e-4
+    betas: tuple[Decay, Decay] = (0.9, 0.95)
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.1
+    clip: PositiveFloat = 1.0
+    muon_momentum: Decay = 0.95
+    schedule: Literal["cosine", "wsd"] = "cosine"
+    warmup_steps: NonNegativeInt = 2000
+    decay_fraction: Fraction = 0.2
+    final_lr_fraction: Fraction = 0.05
+    ema_decay: Decay | None = None
+
+
+class Config(Section):
+    run: RunConfig = Field(default_factory=RunConfig)
+    data: DataConfig = Field(default_factory=DataConfig)
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    diffusion: DiffusionSettings = Field(default_factory=DiffusionSettings)
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    precision: PrecisionConfig = Field(default_factory=PrecisionConfig)
+    kernels: KernelsConfig = Field(default_factory=KernelsConfig)
+    parallel: ParallelConfig = Field(default_factory=ParallelConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    log: LogConfig = Field(default_factory=LogConfig)
+    eval: EvalConfig = Field(default_factory=EvalConfig)
+
+    @model_validator(mode="after")
+    def _check_across_sections(self) -> Self:
+        length, canvas = self.model.seq_len, self.diffusion.canvas_len
+        require(
+            length % canvas == 0,
+            f"model.seq_len={length} is not a whole number of canvases of "
+            f"diffusion.canvas_len={canvas}; use model.seq_len={-(-length // canvas) * canvas} "
+            "or a canvas length that divides it",
+        )
+        if self.train.objective == "autoregressive":
+            for key, chosen in {
+                "diffusion.context=clean": self.diffusion.context == "clean",
+                "diffusion.noise=mask": self.diffusion.noise == "mask",
+                "diffusion.self_cond_site=input": self.diffusion.self_cond_site == "input",
+                "model.time_conditioning=adaln": self.model.time_conditioning == "adaln",
+            }.items():
+                require(
+                    not chosen,
+                    f"{key} makes no sense with train.objective=autoregressive, which has no "
+                    "noise; leave it at its default",
+                )
+        return self
+
+    def architecture(self, vocab_size: int, eot_id: int) -> Architecture:
+        """The model that this config trains on a tokenizer with this vocabulary."""
+        if self.model.vocab_size not in (None, vocab_size):
+            raise UserError(
+                f"model.vocab_size={self.model.vocab_size}, but the data's tokenizer has "
+                f"{vocab_size} tokens; set model.vocab_size=null to take the tokenizer's"
+            )
+        return Architecture(
+            model=self.model,
+            diffusion=self.diffusion,
+            vocab_size=vocab_size,
+            eot_id=eot_id,
+            objective=self.train.objective,
+            mask_documents=self.data.mask_documents,
+        )

@@ -1,0 +1,1 @@
+"""Readers, tokenizers, shards and the sample order."""

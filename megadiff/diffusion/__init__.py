@@ -1,0 +1,1 @@
+"""Keyed noise, objectives, the likelihood bound and samplers."""

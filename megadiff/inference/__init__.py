@@ -1,0 +1,1 @@
+"""Loading, generation, evaluation and export."""

@@ -1,0 +1,1 @@
+"""Attention back ends, the chunked head and FP8 linears."""

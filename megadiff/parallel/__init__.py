@@ -1,0 +1,1 @@
+"""Process groups, sharded layers, context parallelism and ZeRO."""

@@ -1,0 +1,1 @@
+"""The loop, its guards and tracking."""
