@@ -1,0 +1,107 @@
+"""The checkpoint format: what a folder holds, and the manifest that vouches for it."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from megadiff.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT = "megadiff-checkpoint"
+VERSION = 1
+MANIFEST = "checkpoint.json"
+
+
+class DamagedCheckpoint(UserError):
+    def __init__(self, file: Path, problem: str) -> None:
+        super().__init__(
+            f"the checkpoint {file.parent} is damaged: {file.name} {problem}; "
+            "use an earlier checkpoint or restore this one from a copy"
+        )
+        self.problem = f"{file.name} {problem}"
+
+
+class Piece(NamedTuple):
+    """A tensor of `shape`, narrowed along `dim` from `start`. The ranks' pieces tile it once."""
+
+    kind: str  # "model" (fp32 master weights), "ema", or an optimizer state such as "exp_avg"
+    name: str  # the plain model's state-dict key
+    shape: tuple[int, ...]
+    dim: int
+    start: int
+    tensor: "Tensor"
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    name: str
+    size: int
+    sha256: str
+    kind: str | None = None  # None for the tokenizer's files
+    pieces: list[tuple[str, int, int, int]] = field(default_factory=list)  # name, dim, start, stop
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    architecture: dict[str, Any]
+    config: dict[str, Any]
+    progress: dict[str, Any]
+    shapes: dict[str, dict[str, list[int]]]  # by kind, then by name
+    files: list[FileRecord]
+
+    def dumps(self) -> str:
+        body = {"format": FORMAT, "version": VERSION, **vars(self)}
+        body = json.loads(json.dumps(body, default=vars))
+        return json.dumps(body | {"sha256": _digest(body)}) + "\n"
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / MANIFEST
+        try:
+            body = json.loads(path.read_bytes())
+            version, checksum = body["version"], body.pop("sha256", None)
+            newer = version > VERSION
+        except FileNotFoundError:
+            raise DamagedCheckpoint(path, "is missing") from None
+        except (ValueError, KeyError, TypeError):
+            raise DamagedCheckpoint(path, "cannot be read as a manifest") from None
+        if newer:
+            raise UserError(
+                f"{folder} has checkpoint format {version}, and this megadiff reads up to "
+                f"{VERSION}; upgrade megadiff"
+            )
+        if checksum != _digest(body):
+            raise DamagedCheckpoint(path, "does not match its own checksum")
+        del body["format"], body["version"]
+        return cls(**body | {"files": [FileRecord(**record) for record in body["files"]]})
+
+
+def piece_key(name: str, start: int) -> str:
+    """A piece's key in its safetensors file."""
+    return f"{name}@{start}" if start else name
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def checkpoint_path(run_dir: Path, step: int) -> Path:
+    return run_dir / "checkpoints" / f"step-{step:08d}"
+
+
+def list_checkpoints(run_dir: Path) -> dict[int, Path]:
+    """A run's finished checkpoints by step, oldest first."""
+    paths = (run_dir / "checkpoints").glob("step-*")
+    found = {int(path.name[5:]): path for path in paths if re.fullmatch(r"step-\d+", path.name)}
+    return dict(sorted(found.items()))
+
+
+def _digest(body: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
