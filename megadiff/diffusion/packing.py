@@ -1,0 +1,69 @@
+"""From examples of any length to rows of whole canvases."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megadiff.config.architecture import Architecture
+from megadiff.kernels.mask import Row
+
+# Token ids, and how many of them are a prompt.
+Example = tuple[Any, int]
+
+
+class Packed(NamedTuple):
+    tokens: Tensor  # (rows, length), padded with end-of-text
+    prompt: Tensor  # True on the prompt and the padding before it, which stay clean.
+    scored: Tensor
+    rows: tuple[Row, ...]
+
+
+def left_padding(prompt_len: int, canvas_len: int) -> int:
+    """A prompt is cut into canvases from its end, so what follows starts a canvas."""
+    return -prompt_len % canvas_len
+
+
+def packed_length(examples: Sequence[Example], canvas_len: int) -> int:
+    longest = max(left_padding(prompt, canvas_len) + len(ids) for ids, prompt in examples)
+    return longest + -longest % canvas_len
+
+
+def pack(
+    architecture: Architecture, examples: Sequence[Example], length: int, fill: bool = False
+) -> Packed:
+    """With `fill`, end-of-text fills a row's last canvas and is scored, as a sampler must end it.
+
+    Without, that canvas is short.
+    """
+    canvas_len = architecture.diffusion.canvas_len
+    tokens = torch.full((len(examples), length), architecture.eot_id)
+    edges = []
+    for row, (ids, prompt_len) in zip(tokens.numpy(), examples, strict=True):
+        first = left_padding(prompt_len, canvas_len)
+        stop = first + len(ids)
+        row[first:stop] = ids
+        edges.append((first, first + prompt_len, stop + -stop % canvas_len if fill else stop))
+
+    seen = shifted(architecture, tokens) if architecture.autoregressive else tokens
+    rows = tuple(
+        Row(first, stop, document_ends(architecture, ids, first))
+        for ids, (first, _, stop) in zip(seen, edges, strict=True)
+    )
+    _, prompt_stop, stops = torch.tensor(edges).T[..., None]
+    slots = torch.arange(length)
+    prompt = slots < prompt_stop
+    return Packed(tokens, prompt, ~prompt & (slots < stops), rows)
+
+
+def shifted(architecture: Architecture, tokens: Tensor) -> Tensor:
+    """An autoregressive model's input: each slot holds the token before it, or end-of-text."""
+    return torch.nn.functional.pad(tokens[:, :-1], (1, 0), value=architecture.eot_id)
+
+
+def document_ends(architecture: Architecture, ids: Tensor, first: int) -> tuple[int, ...]:
+    """The slots of one row's end-of-text tokens from `first` on, where the mask needs them."""
+    if not architecture.mask_documents:
+        return ()
+    return tuple(((ids[first:] == architecture.eot_id).nonzero()[:, 0] + first).tolist())

@@ -1,0 +1,147 @@
+"""The output head, in chunks of tokens over a shard of the vocabulary.
+
+A chunk's softmax is complete, so its gradient is formed at once and its logits are dropped.
+Logits are exponentiated in place and never normalised: that factor goes on the d_model-wide side
+of each product. Ranks exchange per-token statistics and d_model-wide sums only.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megadiff.kernels.attention import wide
+
+# Logits held at once. A GPU needs long chunks to pay for re-reading the table; a CPU does not.
+CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**25}
+
+
+def exponentiate_(logits: Tensor, real: int) -> tuple[Tensor, Tensor]:
+    """Overwrite logits with exp(logit - row maximum), and 0 from column `real` on.
+
+    Returns each row's maximum and sum.
+    """
+    exps = logits.to(wide(logits.dtype))
+    exps[:, real:] = -torch.inf
+    top = exps.amax(-1).clamp_min(torch.finfo(exps.dtype).min)  # A shard may be all padding.
+    total = exps.sub_(top[:, None]).exp_().sum(-1)
+    logits.copy_(exps)
+    return top, total
+
+
+class Chunk(NamedTuple):
+    """Some tokens' posterior over this shard: p = exps × scale."""
+
+    tokens: slice
+    exps: Tensor
+    scale: Tensor
+    log_p: Tensor  # Of the tokens asked for, whichever shard holds them.
+
+
+@dataclass(frozen=True)
+class Head:
+    """The head over rows `start` onwards of a vocabulary that other ranks may share."""
+
+    vocab_size: int
+    start: int = 0
+    sum_over_shards: Callable[[Tensor], Tensor] = lambda x: x
+    stack_shards: Callable[[Tensor], Tensor] = lambda x: x[None]
+    exponentiate_: Callable[[Tensor, int], tuple[Tensor, Tensor]] = exponentiate_
+    chunk_tokens: int | None = None
+
+    def cross_entropy(
+        self, hidden: Tensor, table: Tensor, targets: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Σ weight × -log p(target), and each token's -log p(target) without a gradient."""
+        return _CrossEntropy.apply(self, hidden, table, targets, weights)
+
+    def expected_embedding(self, hidden: Tensor, table: Tensor) -> Tensor:
+        """softmax(hidden tableᵀ) table."""
+        return _ExpectedEmbedding.apply(self, hidden, table)
+
+    def chunks(self, hidden: Tensor, table: Tensor, asked: Tensor | None = None) -> Iterator[Chunk]:
+        """The posterior, with log p of the ids `asked`, (tokens, n). Chunks share one buffer."""
+        if asked is None:
+            asked = hidden.new_empty(len(hidden), 0, dtype=torch.long)
+        table = table.to(hidden.dtype)
+        real = min(max(self.vocab_size - self.start, 0), len(table))
+        fitting = max(CHUNK_LOGITS[hidden.device.type] // len(table), 1)
+        size = self.chunk_tokens or min(1 << (fitting.bit_length() - 1), 8192)
+        buffer = hidden.new_empty(min(size, len(hidden)), len(table))
+        for start in range(0, len(hidden), size):
+            tokens = slice(start, min(start + size, len(hidden)))
+            logits = torch.mm(hidden[tokens], table.T, out=buffer[: tokens.stop - start])
+            columns, here = self.locate(asked[tokens], table)
+            picked = logits.gather(1, columns).masked_fill(~here, 0)
+            top, total = self.exponentiate_(logits, real)
+            shards = self.stack_shards(torch.column_stack([top + total.log(), picked]))
+            lse = shards[..., 0].logsumexp(0)
+            yield Chunk(tokens, logits, (top - lse).exp(), shards[..., 1:].sum(0) - lse[:, None])
+
+    def locate(self, ids: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+        """The ids as rows of this shard, clamped, and whether the shard holds them."""
+        rows = (ids - self.start).clamp(0, len(table) - 1)
+        return rows, rows == ids - self.start
+
+
+def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:
+        total.add_(left @ right)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, head: Head, hidden: Tensor, table: Tensor, targets: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        ctx.table_dtype, table = table.dtype, table.to(hidden.dtype)
+        nll = hidden.new_empty(len(hidden), dtype=wide(hidden.dtype))
+        d_hidden, d_table = torch.empty_like(hidden), torch.zeros_like(table, dtype=nll.dtype)
+        for tokens, exps, scale, log_p in head.chunks(hidden, table, targets[:, None]):
+            nll[tokens] = -log_p[:, 0]
+            # p - onehot = exps × scale, once the target's entry is (p - 1) / scale.
+            scale = scale.clamp_min(1e-20)[:, None]
+            columns, here = head.locate(targets[tokens, None], table)
+            entry = torch.where(here, log_p.expm1() / scale, exps.gather(1, columns))
+            exps.scatter_(1, columns, entry.to(exps.dtype))
+            factor = scale * weights[tokens, None]
+            d_hidden[tokens] = (exps @ table) * factor
+            _add_product_(d_table, exps.T, (hidden[tokens] * factor).to(exps.dtype))
+        ctx.save_for_backward(head.sum_over_shards(d_hidden), d_table)
+        ctx.mark_non_differentiable(nll)
+        return (nll * weights).sum(), nll
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        d_hidden, d_table = ctx.saved_tensors
+        return None, d_hidden * grad, d_table.mul_(grad).to(ctx.table_dtype), None, None
+
+
+class _ExpectedEmbedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, head: Head, hidden: Tensor, table: Tensor) -> Tensor:
+        mean, rows = torch.empty_like(hidden), table.to(hidden.dtype)
+        for tokens, exps, scale, _ in head.chunks(hidden, rows):
+            mean[tokens] = (exps @ rows) * scale[:, None]
+        mean = head.sum_over_shards(mean)
+        ctx.head = head
+        ctx.save_for_backward(hidden, table, mean)
+        return mean
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, table, mean = ctx.saved_tensors
+        rows = table.to(hidden.dtype)
+        d_hidden, d_table = torch.empty_like(hidden), torch.zeros_like(rows, dtype=wide(rows.dtype))
+        for tokens, exps, scale, _ in ctx.head.chunks(hidden, rows):
+            p = exps.mul_(scale[:, None])
+            _add_product_(d_table, p.T, grad[tokens])
+            centre = (grad[tokens] * mean[tokens]).sum(-1, keepdim=True)
+            d_logits = p.mul_((grad[tokens] @ rows.T).sub_(centre))
+            d_hidden[tokens] = d_logits @ rows
+            _add_product_(d_table, d_logits.T, hidden[tokens])
+        return None, ctx.head.sum_over_shards(d_hidden), d_table.to(table.dtype)

@@ -1,0 +1,17 @@
+"""Which type the arithmetic runs in."""
+
+import torch
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+def activation_dtype(weights: torch.dtype, device: torch.device) -> torch.dtype:
+    """The weights' type, but fp32 on a CPU without bf16 instructions.
+
+    There torch emulates a bf16 product, 8 to 200 times slower than widening the weights first.
+    """
+    if device.type == "cpu" and weights == torch.bfloat16:
+        features = torch.cpu.get_capabilities()
+        if not any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")):
+            return torch.float32
+    return weights

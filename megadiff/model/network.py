@@ -1,0 +1,102 @@
+"""The denoiser: the one model that training, sampling and the export all run."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megadiff.config.architecture import Architecture
+from megadiff.kernels.plain_attention import Attend
+from megadiff.model.block import Block, spread
+from megadiff.model.layers import Layers, Linear, RMSNorm
+from megadiff.model.positions import TIME_FEATURES, rope_table, time_features
+
+
+class SelfConditioning(NamedTuple):
+    """sc = p@E as (n, d_model), for the flat indices `tokens`, or for every token."""
+
+    values: Tensor
+    tokens: Tensor | None = None
+
+
+class Network(nn.Module):
+    def __init__(self, architecture: Architecture, layers: Layers | None = None) -> None:
+        super().__init__()
+        self.architecture, self.layers = architecture, (layers := layers or Layers())
+        model, width = architecture.model, architecture.model.d_model
+        self.embedding = layers.embedding(architecture.vocab_size, width)
+        if architecture.diffusion.noise == "mask":
+            self.mask_embedding = nn.Parameter(torch.empty(width))
+        if not architecture.autoregressive:
+            self.time_in = Linear(TIME_FEATURES, width, bias=True)
+            self.time_out = Linear(width, width, bias=True)
+            self.self_cond = Linear(width, width, bias=True)
+        self.blocks = nn.ModuleList(Block(model, layers) for _ in range(model.n_layers))
+        self.final_norm = RMSNorm(width, model.norm_eps, layers.share_over_tokens)
+        if not model.tie_embeddings:
+            self.unembedding = layers.embedding(architecture.vocab_size, width)
+
+    @property
+    def table(self) -> Tensor:
+        """E: the head's rows that this rank holds, padding included."""
+        tied = self.architecture.model.tie_embeddings
+        return (self.embedding if tied else self.unembedding).get_parameter("weight")
+
+    def forward(
+        self,
+        tokens: Tensor,
+        time: Tensor,
+        positions: Tensor,
+        attends: Sequence[Attend],
+        sc: SelfConditioning | None = None,
+        cached: bool = False,
+    ) -> Tensor:
+        """The final hidden state, (rows × length, d_model), with sc added once if given.
+
+        `tokens` is (rows, length) and `positions` (rows or 1, length). `time` is u as (rows, n),
+        each for length / n tokens in a run. `attends` holds each layer's attention, and `cached`
+        says that they are a KV cache's.
+        """
+        model, shape = self.architecture.model, (tokens.shape[0], tokens.shape[1])
+        at_input = self.architecture.diffusion.self_cond_site == "input"
+        x = self._embed(tokens.flatten())
+        when = None
+        if not self.architecture.autoregressive:
+            when = self.time_out(F.silu(self.time_in(time_features(time).to(x.dtype))))
+            if model.time_conditioning == "add":
+                x = x + spread(when, shape[1])
+        if sc is not None and at_input:
+            x = self.condition(x, sc)
+
+        x, rope = self.layers.scatter_tokens(x), rope_table(model, positions)
+        for block, attend in zip(self.blocks, attends, strict=True):
+            x = block(x, shape, rope, when, attend, cached)
+        x = self.layers.gather_tokens(self.final_norm(x))
+        return x if sc is None or at_input else self.condition(x, sc)
+
+    def condition(self, x: Tensor, sc: SelfConditioning) -> Tensor:
+        """x + W·sc + b. With no tokens to condition, W and b still get a gradient, of zero."""
+        update = self.self_cond(sc.values.to(x.dtype))
+        return x + update if sc.tokens is None else x.index_add(0, sc.tokens, update)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Over the whole real vocabulary, for a few tokens. Training uses the chunked head."""
+        return F.linear(hidden, self.table.to(hidden.dtype))[..., : self.architecture.vocab_size]
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        if self.architecture.diffusion.noise == "mask":
+            masked = ids == self.architecture.mask_id
+            x = self.embedding(ids.masked_fill(masked, 0))
+            dtype = self.layers.activations or x.dtype
+            return torch.where(masked[:, None], self.mask_embedding.to(dtype), x.to(dtype))
+        x = self.embedding(ids)
+        return x.to(self.layers.activations or x.dtype)
+
+
+def weight_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
+    """Every weight's name and whole, unpadded shape: what checkpoints and exports hold."""
+    with torch.device("meta"):
+        network = Network(architecture)
+    return {name: tuple(weight.shape) for name, weight in network.named_parameters()}
