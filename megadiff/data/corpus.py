@@ -1,0 +1,152 @@
+"""What training and evaluation read: one data set or a weighted blend, as examples."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self, overload
+
+import numpy as np
+
+from megadiff.config.data import DataConfig
+from megadiff.data.indexed import is_indexed, open_indexed
+from megadiff.data.order import Blend, shuffled
+from megadiff.data.sources import Source, open_prepared, read_manifest
+from megadiff.data.storage import open_folder
+from megadiff.data.streams import Example, Split
+from megadiff.data.tokenizer import Tokenizer
+from megadiff.errors import UserError
+
+__all__ = ["Corpus", "Example", "text_examples"]
+_PARALLEL_REQUESTS = 16
+
+
+class Corpus:
+    def __init__(self, sources: Sequence[Source], weights: Sequence[float]) -> None:
+        self.sources, self.blend = sources, Blend(weights)
+        self.tokenizer = sources[0].tokenizer
+
+    @classmethod
+    def open(cls, config: DataConfig) -> Self:
+        weights = config.blend or ({config.path: 1.0} if config.path else {})
+        if not weights:
+            raise UserError("data.path is not set; give the --out folder of `megadiff prepare`")
+        named = Tokenizer.load(config.tokenizer) if config.tokenizer else None
+        tokenizer, sources = named, dict[str, Source]()
+        for location in weights:
+            if is_indexed(location):
+                source = open_indexed(location, config, named)
+            else:
+                folder = open_folder(location, config.retries)
+                source = open_prepared(folder, read_manifest(folder), config, tokenizer)
+            tokenizer = tokenizer or source.tokenizer
+            if source.tokenizer.fingerprint != tokenizer.fingerprint:
+                other = config.tokenizer or next(iter(sources.values())).label
+                raise UserError(
+                    f"{source.label} has another tokenizer than "
+                    f"{'data.tokenizer=' if named else ''}{other}; prepare it again with "
+                    f"--tokenizer {other}"
+                )
+            if twin := sources.get(source.content_hash):
+                raise UserError(
+                    f"data.blend names the same data twice, as {twin.label} and {source.label}; "
+                    "keep one, with the sum of their weights"
+                )
+            sources[source.content_hash] = source
+        return cls(list(sources.values()), list(weights.values()))
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a resumed run must find again, wherever the files now are."""
+        return {
+            "sources": [source.content_hash for source in self.sources],
+            "weights": self.blend.shares,
+            "tokenizer": self.tokenizer.fingerprint,
+        }
+
+    def check(self, seq_len: int, canvas_len: int) -> None:
+        """Refuse data that cannot be cut into sequences of this shape."""
+        for source in self.sources:
+            if not source.train.count(seq_len):
+                raise UserError(
+                    f"{source.label} has {len(source.train.stream):,} training tokens, less than "
+                    f"one sequence of model.seq_len={seq_len}; add text or lower model.seq_len"
+                )
+            for pairs in (source.train.pairs, source.validation.pairs):
+                if pairs is None:
+                    continue
+                needed = pairs[:, 2] + -pairs[:, 1] % canvas_len  # A prompt fills whole canvases.
+                if over := np.count_nonzero(needed > seq_len):
+                    raise UserError(
+                        f"{source.label} has pairs ({over:,} in one split) that do not fit "
+                        f"model.seq_len={seq_len}; set model.seq_len="
+                        f"{needed.max() + -needed.max() % canvas_len}, or prepare it again with "
+                        f"--max-pair-tokens {seq_len - canvas_len + 1} to leave them out"
+                    )
+
+    def train_examples(self, samples: range, seq_len: int, seed: int) -> list[Example]:
+        """Sample k is a pure function of the seed and k. Each source has its own epochs."""
+
+        def example(sample: int) -> Example:
+            which, drawn = self.blend.locate(sample)
+            source = self.sources[which]
+            size = source.train.count(seq_len)
+            epoch, index = divmod(drawn, size)
+            return source.train.example(shuffled(index, size, f"{seed} {which} {epoch}"), seq_len)
+
+        if any(source.remote for source in self.sources):
+            with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+                return list(pool.map(example, samples))
+        return list(map(example, samples))
+
+    def epochs(self, n_samples: int, seq_len: int) -> dict[str, float]:
+        """How many passes over each source the first `n_samples` make."""
+        drawn = zip(self.sources, self.blend.counts(n_samples), strict=True)
+        return {source.label: count / source.train.count(seq_len) for source, count in drawn}
+
+    def validation_examples(self, seq_len: int, limit: int | None = None) -> Sequence[Example]:
+        """Each validation token once. A limit on the examples is shared out by weight."""
+        splits = [source.validation for source in self.sources]
+        counts = [split.count(seq_len, partial_window=True) for split in splits]
+        if limit is not None:
+            counts = list(map(min, counts, self.blend.counts(limit)))
+        ends = np.cumsum(counts)
+
+        def example(index: int) -> Example:
+            which = int(ends.searchsorted(index, side="right"))
+            return splits[which].example(index - sum(counts[:which]), seq_len)
+
+        return _LazyExamples(example, range(sum(counts)))
+
+
+def text_examples(
+    path: str | Path, tokenizer: Tokenizer, seq_len: int, encoding: str = "utf-8"
+) -> Sequence[Example]:
+    """A file that `prepare` could read, cut into windows as a validation split is."""
+    from megadiff.data.encoder import Encoder, batches
+    from megadiff.data.inputs import find_inputs
+    from megadiff.data.readers import Reader, ReadOptions
+
+    passages = Reader(ReadOptions(encoding=encoding)).read(find_inputs([path]).known())
+    arrays = [packed.tokens for packed in map(Encoder(tokenizer), batches(passages))]
+    if not arrays:
+        raise UserError(f"{path} holds no text; give another file")
+    split = Split(np.concatenate(arrays))
+    count = split.count(seq_len, partial_window=True)
+    return _LazyExamples(lambda index: split.example(index, seq_len), range(count))
+
+
+class _LazyExamples(Sequence[Example]):
+    def __init__(self, read: Callable[[int], Example], indices: range) -> None:
+        self._read, self._indices = read, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Example]: ...
+    def __getitem__(self, index: int | slice) -> Example | Sequence[Example]:
+        if isinstance(index, slice):
+            return _LazyExamples(self._read, self._indices[index])
+        return self._read(self._indices[index])

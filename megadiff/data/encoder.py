@@ -1,0 +1,63 @@
+"""Passages to tokens."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+
+import numpy as np
+
+from megadiff.data.passages import Passage
+from megadiff.data.shards import Packed
+from megadiff.data.tokenizer import Tokenizer
+
+BATCH_BYTES = 2**21
+_RECORD_COST = 64  # Keeps a batch of tiny records small too.
+_ANCHOR = "a"
+
+
+def batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
+    batch, size = [], 0
+    for passage in passages:
+        batch.append(passage)
+        size += len(passage.text) + len(passage.prompt or b"") + _RECORD_COST
+        if size >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
+        self._anchor = tokenizer.encode(_ANCHOR)
+
+    def __call__(self, batch: Sequence[Passage]) -> Packed:
+        pieces = batch
+        if pairs := batch[0].prompt is not None:
+            pieces = [piece for pair in batch for piece in (Passage(pair.prompt or b""), pair)]
+        tokens, lengths = self._encode(pieces)
+        prompt_lengths = lengths[::2] if pairs else np.zeros_like(lengths)
+        if pairs:
+            lengths = prompt_lengths + lengths[1::2]
+        ends = np.array([passage.last for passage in batch])
+        tokens = np.insert(tokens, lengths.cumsum()[ends], self.tokenizer.eot_id)
+        digests = [hashlib.sha256((p.prompt or b"") + p.text).digest()[:8] for p in batch]
+        hashes = np.frombuffer(b"".join(digests), "<u8")
+        return Packed(tokens, lengths + ends, prompt_lengths, hashes)
+
+    def _encode(self, pieces: Sequence[Passage]) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens end to end, and how many each piece has."""
+        # Many tokenizers mark the start of a text, so a continuation is given something to follow.
+        texts = [_ANCHOR * (not piece.first) + piece.text.decode() for piece in pieces]
+        rows = self.tokenizer.encode_batch(texts)
+        for index, piece in enumerate(pieces):
+            if piece.first:
+                continue
+            if rows[index][: len(self._anchor)] == self._anchor:
+                del rows[index][: len(self._anchor)]
+            else:  # It was cut inside a word, which took the anchor in.
+                rows[index] = self.tokenizer.encode(piece.text.decode())
+        lengths = np.array(list(map(len, rows)))
+        return np.fromiter(chain.from_iterable(rows), self.dtype, lengths.sum()), lengths

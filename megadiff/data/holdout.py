@@ -1,0 +1,61 @@
+"""Choosing the validation split by the hash of each passage, so that copies stay together."""
+
+import numpy as np
+
+from megadiff.data.shards import Packed
+
+VAL_FRACTION = 0.01
+MAX_VAL_TOKENS = 10_000_000
+_USABLE_TOKENS = 16_384
+
+
+def is_candidate(hashes: np.ndarray, fraction: float | None) -> np.ndarray:
+    return hashes < (VAL_FRACTION if fraction is None else fraction) * 2.0**64
+
+
+def target_tokens(total: int, fraction: float | None, cap: int) -> int:
+    """Without a stated fraction, a small corpus gives up to a tenth to get a usable split."""
+    if fraction is None:
+        return min(cap, max(round(total * VAL_FRACTION), min(total // 10, _USABLE_TOKENS)))
+    return min(cap, int(np.ceil(total * fraction)), total - 1)
+
+
+def choose(
+    hashes: np.ndarray, lengths: np.ndarray, target: int, ceiling: int, may_cut: bool
+) -> np.ndarray:
+    """How many tokens to hold out from the end of each passage: nearly always all or none.
+
+    Passages are taken with all their copies, lowest hash first, until `target` is met, passing
+    over any that would go past `ceiling`. If too few fit, one gives its end instead.
+    """
+    _, group, copies = np.unique(hashes, return_inverse=True, return_counts=True)
+    sizes = np.bincount(group, lengths, len(copies)).astype(np.int64)
+    held, taken = np.zeros_like(sizes), 0
+    for index, size in enumerate(sizes):
+        if taken >= target:
+            break
+        if taken + size <= ceiling:
+            held[index], taken = size, taken + size
+    left = np.flatnonzero(held == 0)
+    if may_cut and 2 * taken < target and len(left):
+        held[left[0]] = target - taken
+    return np.minimum((held // copies)[group], lengths)
+
+
+def divide(packed: Packed, held: np.ndarray) -> tuple[Packed, Packed]:
+    """The training part and the validation part."""
+    kept = packed.lengths - held
+    is_held = np.tile([False, True], len(held)).repeat(np.stack([kept, held], axis=1).ravel())
+
+    def part(tokens: np.ndarray, lengths: np.ndarray) -> Packed:
+        return Packed(tokens, *(array[lengths > 0] for array in (lengths, *packed[2:])))
+
+    return part(packed.tokens[~is_held], kept), part(packed.tokens[is_held], held)
+
+
+def mix(packed: Packed) -> Packed:
+    """A fixed shuffle, so that the first few windows are a fair sample of the whole split."""
+    order = np.random.RandomState(0).permutation(len(packed.lengths))
+    passages = np.split(packed.tokens, packed.lengths.cumsum()[:-1])
+    tokens = np.concatenate([packed.tokens[:0], *(passages[index] for index in order)])
+    return Packed(tokens, *(array[order] for array in packed[1:]))

@@ -1,0 +1,93 @@
+"""manifest.json: what a data set holds and where. It is written last, so it marks a whole one."""
+
+import hashlib
+import json
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
+
+from megadiff.errors import UserError
+
+MANIFEST_FILE = "manifest.json"
+FORMAT, VERSION = "megadiff-shards", 1
+
+
+class StoredFile(BaseModel):
+    # One plain name: no folder, protocol, pipe or pattern can be spelled with these.
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
+    size: NonNegativeInt
+    sha256: str
+
+
+class Shard(StoredFile):
+    """A tar of equal blocks of tokens. Block i's tokens start at byte `offset + i * stride`."""
+
+    tokens: PositiveInt
+    documents: NonNegativeInt
+    block_tokens: PositiveInt
+    offset: NonNegativeInt
+    stride: NonNegativeInt
+    pairs: StoredFile | None = None  # A .npy of (prompt tokens, all tokens) for each pair.
+
+    def files(self) -> list[StoredFile]:
+        return [self, self.pairs] if self.pairs else [self]
+
+
+class Skipped(BaseModel):
+    empty: NonNegativeInt = 0
+    bad: NonNegativeInt = 0
+    too_long: NonNegativeInt = 0
+
+    def describe(self) -> str:
+        return ", ".join(f"{count:,} {why.replace('_', ' ')}" for why, count in self if count)
+
+
+class Manifest(BaseModel):
+    format: str = FORMAT
+    version: int = VERSION
+    kind: Literal["text", "pairs"]
+    dtype: Literal["<u2", "<u4"]
+    vocab_size: PositiveInt
+    eot_id: NonNegativeInt
+    tokenizer_fingerprint: str
+    skipped: Skipped
+    train: list[Shard]
+    validation: list[Shard]
+
+    @classmethod
+    def parse(cls, content: bytes, origin: str) -> Self:
+        mend = "restore the file or run `megadiff prepare` again"
+        try:
+            tree = json.loads(content)
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{origin} is not valid JSON ({error}); {mend}") from None
+        if not isinstance(tree, dict) or tree.get("format") != FORMAT:
+            raise UserError(
+                f"{origin} was not written by `megadiff prepare`; give its --out folder"
+            )
+        if tree.get("version") != VERSION:
+            raise UserError(
+                f"{origin} has format version {tree.get('version')}, but this release reads up to "
+                f"version {VERSION}; upgrade megadiff"
+            )
+        try:
+            return cls.model_validate(tree)
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = ".".join(map(str, first["loc"]))
+            raise UserError(f"{origin} is damaged at {key} ({first['msg']}); {mend}") from None
+
+    @property
+    def documents(self) -> int:
+        return sum(shard.documents for shard in self.train + self.validation)
+
+    @property
+    def tokens(self) -> int:
+        return sum(shard.tokens for shard in self.train + self.validation)
+
+    def files(self) -> list[StoredFile]:
+        return [file for shard in self.train + self.validation for file in shard.files()]
+
+    def content_hash(self) -> str:
+        parts = [self.tokenizer_fingerprint, *(file.sha256 for file in self.files())]
+        return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]

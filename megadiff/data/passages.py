@@ -1,0 +1,34 @@
+"""Long documents are cut into passages, so that memory stays flat whatever their size."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+PASSAGE_CHARS = 2**16
+# Places that no token spans: before a space, or in text without spaces, after a word.
+_CUTS = re.compile(r"\S(?= )"), re.compile(r"[^\W_](?=[\n,，。])")
+
+
+class Passage(NamedTuple):
+    """A document or a piece of one, as UTF-8; for a pair, the completion and its prompt."""
+
+    text: bytes
+    first: bool = True
+    last: bool = True
+    prompt: bytes | None = None
+
+
+def cut(chunks: Iterable[str]) -> Iterator[Passage]:
+    """The passages of one document, the same however it is chunked. A blank one has none."""
+    text, first = "", True
+    for chunk in chunks:
+        text, start = text + chunk, 0
+        while len(text) - start > 2 * PASSAGE_CHARS:
+            low, high = start + PASSAGE_CHARS, start + 2 * PASSAGE_CHARS
+            found = _CUTS[0].search(text, low, high) or _CUTS[1].search(text, low, high)
+            stop = found.end() if found else high
+            yield Passage(text[start:stop].encode(), first, last=False)
+            start, first = stop, False
+        text = text[start:]
+    if not first or (text and not text.isspace()):
+        yield Passage(text.encode(), first)

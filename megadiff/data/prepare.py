@@ -1,0 +1,132 @@
+"""Text to a data set of token shards."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from megadiff.data.assemble import WORK_FOLDER, assemble, is_ours, publish
+from megadiff.data.encoder import Encoder
+from megadiff.data.holdout import MAX_VAL_TOKENS
+from megadiff.data.inputs import InputFile, find_inputs
+from megadiff.data.manifest import MANIFEST_FILE, Manifest
+from megadiff.data.parts import PartWriter, Receipt, divide_into_parts, work_name
+from megadiff.data.readers import Reader, ReadOptions
+from megadiff.data.shards import atomic_write
+from megadiff.data.storage import is_url
+from megadiff.data.tokenizer import MODEL_FILE, Tokenizer, bpe_size
+from megadiff.errors import UserError
+
+BPE_SAMPLE_BYTES = 2**27
+_BPE_SAMPLE_PLACES = 64
+
+
+def prepare(
+    inputs: Sequence[str | Path],
+    out: str | Path,
+    *,
+    tokenizer: str = "gpt2",
+    val_fraction: float | None = None,
+    max_val_tokens: int = MAX_VAL_TOKENS,
+    text_field: str = "text",
+    prompt_field: str | None = None,
+    completion_field: str | None = None,
+    max_pair_tokens: int | None = None,
+    encoding: str = "utf-8",
+    skip_bad_records: bool = False,
+    overwrite: bool = False,
+    workers: int | None = None,
+    task: tuple[int, int] | None = None,
+    announce: Callable[[str], None] = lambda message: None,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Manifest | None:
+    """Make or finish the data set in `out`; docs/data.md explains the options.
+
+    `task=(i, n)` tokenizes only the i-th of n shares and returns None; a call without it finishes
+    the data set. `progress` is told the input bytes done, and their total.
+    """
+    if (prompt_field is None) != (completion_field is None):
+        raise UserError("pairs need both --prompt-field and --completion-field")
+    if max_pair_tokens and not prompt_field:
+        raise UserError(
+            "--max-pair-tokens is for pairs; give --prompt-field and --completion-field"
+        )
+    if val_fraction is not None and not 0 <= val_fraction < 1:
+        raise UserError(f"--val-fraction {val_fraction} must be from 0 to under 1, as in 0.01")
+    if is_url(str(out)):
+        raise UserError("--out must be a folder on disk; copy it to object storage afterwards")
+    fields = (
+        (prompt_field, completion_field) if prompt_field and completion_field else (text_field,)
+    )
+    options = ReadOptions(fields, encoding, skip_bad_records)
+    out, size = Path(out).expanduser(), bpe_size(tokenizer)
+    _check_output(out, overwrite)
+    found = find_inputs([inputs] if isinstance(inputs, str | Path) else inputs, exclude=out)
+    announce(found.describe())
+    files = found.files if skip_bad_records else found.known()
+
+    work = out / WORK_FOLDER
+    if work.exists() and not task:
+        announce(f"Resuming the unfinished work in {out}")
+    chosen = None if size else Tokenizer.load(tokenizer)
+    work.mkdir(parents=True, exist_ok=True)
+    if size:
+        announce(f"Training a tokenizer of {size:,} tokens")
+    chosen = chosen or _trained_tokenizer(size or 0, files, options, work)
+    workers = workers or _usable_cores()
+    writer = PartWriter(work, Encoder(chosen), options, val_fraction, max_pair_tokens, workers)
+
+    parts = list(enumerate(divide_into_parts(files)))
+    parts = parts[task[0] :: task[1]] if task else parts
+    receipt, done, total = Receipt(), 0, sum(file.size for _, part in parts for file in part)
+    for index, part in parts:
+        receipt.add(writer.write(index, part, lambda read, done=done: progress(done + read, total)))  # type: ignore[misc]
+        done += sum(file.size for file in part)
+        progress(done, total)
+    if task:
+        return None
+    manifest = assemble(writer, receipt, max_val_tokens)
+    publish(manifest, chosen, out)
+    return manifest
+
+
+def _check_output(out: Path, overwrite: bool) -> None:
+    if out.exists() and not out.is_dir():
+        raise UserError(f"--out {out} is a file; give a folder")
+    if overwrite or not out.exists():
+        return
+    mend = "choose another --out, or add --overwrite to replace it"
+    if (out / MANIFEST_FILE).exists():
+        raise UserError(f"{out} already holds a data set; {mend}")
+    if not (out / WORK_FOLDER).exists() and (clash := next(filter(is_ours, out.iterdir()), None)):
+        raise UserError(f"{clash} is in the way; {mend}")
+
+
+def _trained_tokenizer(
+    size: int, files: Sequence[InputFile], options: ReadOptions, work: Path
+) -> Tokenizer:
+    """Kept in the work folder, so that a resumed job and the tasks of an array share it."""
+    path = work / f"{work_name(files, size, options)}.{MODEL_FILE}"
+    if not path.exists():
+        trained = Tokenizer.train(_sample(files, options), size)
+        with atomic_write(path) as file:
+            file.write(trained.files()[MODEL_FILE])
+    return Tokenizer.load(path)
+
+
+def _sample(files: Sequence[InputFile], options: ReadOptions) -> Iterator[str]:
+    """Up to BPE_SAMPLE_BYTES of text, from places spread over the files."""
+    step, budget = -(-len(files) // _BPE_SAMPLE_PLACES), BPE_SAMPLE_BYTES
+    for start in range(0, len(files), step):
+        share = budget * step // max(step, len(files) - start)
+        for passage in Reader(options, quiet=True).read(files[start : start + step]):
+            for text in filter(None, (passage.prompt, passage.text)):
+                yield text.decode()
+                share, budget = share - len(text), budget - len(text)
+            if share <= 0:
+                break
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):  # Slurm's share of the node, not the whole node.
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

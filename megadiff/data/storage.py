@@ -1,0 +1,118 @@
+"""Byte ranges of the files in a folder, on disk or in object storage."""
+
+import logging
+import os
+import re
+import time
+import weakref
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from megadiff.errors import UserError
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
+def without_secrets(text: str) -> str:
+    """The text with the passwords and signed queries of its URLs cut out."""
+    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+
+
+def file_system(location: str) -> tuple[Any, str]:
+    """The fsspec file system of a path or URL, and the path within it."""
+    import fsspec
+
+    if not is_url(location):
+        return fsspec.filesystem("file"), os.path.abspath(Path(location).expanduser())  # noqa: PTH100
+    try:
+        return fsspec.url_to_fs(location)
+    except (ImportError, ValueError) as error:
+        raise UserError(without_secrets(f"cannot open {location}: {error}")) from None
+
+
+class _OpenFile:
+    """A descriptor that closes when its last reader lets go."""
+
+    def __init__(self, path: Path) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+
+
+class LocalFolder:
+    def __init__(self, location: str) -> None:
+        self.label, self.path = location, Path(location).expanduser()
+        self._open = lru_cache(maxsize=128)(lambda name: _OpenFile(self.path / name))
+
+    def size(self, name: str) -> int:
+        return (self.path / name).stat().st_size
+
+    def read_all(self, name: str) -> bytes:
+        return (self.path / name).read_bytes()
+
+    def read(self, name: str, start: int, size: int) -> bytes:
+        file = self._open(name)
+        content = os.pread(file.descriptor, size, start)
+        if len(content) != size:
+            raise UserError(f"{self.path / name} is cut short; copy or prepare it again")
+        return content
+
+
+class RemoteFolder:
+    def __init__(self, location: str, retries: int) -> None:
+        self.label, self.retries = without_secrets(location), retries
+        self.fs, self.path = file_system(location)
+
+    def size(self, name: str) -> int:
+        return self.request(name, self.fs.size)
+
+    def read_all(self, name: str) -> bytes:
+        return self.request(name, self.fs.cat_file)
+
+    def read(self, name: str, start: int, size: int) -> bytes:
+        def read_range(path: str) -> bytes:
+            content = self.fs.cat_file(path, start=start, end=start + size)
+            if len(content) > size:  # A plain web server may answer with the whole file.
+                content = content[start : start + size]
+            if len(content) != size:
+                raise EOFError("the file is cut short")
+            return content
+
+        return self.request(name, read_range)
+
+    def request(self, name: str, call: Callable[[str], T]) -> T:
+        """`call(path)`, tried again with growing pauses unless the answer is a plain no."""
+        base, mark, query = self.path.partition("?")
+        attempt = 0
+        while True:
+            try:
+                return call(f"{base.rstrip('/')}/{name}{mark}{query}")
+            except FileNotFoundError:
+                raise FileNotFoundError(f"{self.label}/{name} does not exist") from None
+            except Exception as error:  # Each back end has errors of its own.
+                problem = without_secrets(f"cannot read {self.label}/{name}: {error!s:.200}")
+                refused = isinstance(error, PermissionError)
+                if refused or getattr(error, "status", None) in (401, 403):
+                    raise UserError(f"{problem}; check the credentials") from None
+                if attempt == self.retries:
+                    raise UserError(
+                        f"{problem}; check the URL and the storage, or raise "
+                        f"data.retries={self.retries}"
+                    ) from None
+                log.warning("%s; trying again", problem)
+            time.sleep(min(0.25 * 2**attempt, 30))
+            attempt += 1
+
+
+Folder = LocalFolder | RemoteFolder
+
+
+def open_folder(location: str, retries: int) -> Folder:
+    location = location.removeprefix("file://")
+    return RemoteFolder(location, retries) if is_url(location) else LocalFolder(location)
