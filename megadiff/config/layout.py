@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from megadiff.config.schema import Config
 from megadiff.errors import UserError
 
+# Each rank's rows of the vocabulary are padded to a multiple of this, for aligned products.
+VOCAB_MULTIPLE = 64
+
 
 @dataclass(frozen=True)
 class Layout:

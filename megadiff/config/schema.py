@@ -20,7 +20,13 @@ from megadiff.config.architecture import (
 )
 from megadiff.config.compute import KernelsConfig, ParallelConfig, PrecisionConfig
 from megadiff.config.data import DataConfig
-from megadiff.config.operations import CheckpointConfig, EvalConfig, LogConfig, RunConfig
+from megadiff.config.operations import (
+    CheckpointConfig,
+    EvalConfig,
+    GuardConfig,
+    LogConfig,
+    RunConfig,
+)
 from megadiff.config.section import Section
 from megadiff.errors import UserError
 
@@ -66,6 +72,7 @@ class Config(Section):
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     log: LogConfig = Field(default_factory=LogConfig)
+    guard: GuardConfig = Field(default_factory=GuardConfig)
     eval: EvalConfig = Field(default_factory=EvalConfig)
 
     @model_validator(mode="after")

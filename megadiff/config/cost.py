@@ -1,0 +1,93 @@
+"""Parameters, FLOPs and traffic, by arithmetic alone."""
+
+from megadiff.config.architecture import Architecture, ModelSettings
+from megadiff.config.layout import VOCAB_MULTIPLE
+
+# Dense bf16 TFLOP/s by a word of the device's name; the first match holds.
+_PEAKS = (
+    ("H100 PCIe", 756),
+    ("H100 NVL", 835),
+    ("H200 NVL", 835),
+    ("H100", 989),
+    ("H200", 989),
+    ("H800", 989),
+    ("GB200", 2500),
+    ("B200", 2250),
+    ("A100", 312),
+    ("L40S", 362),
+)
+
+
+def peak_flops(device_name: str) -> float | None:
+    return next((peak * 1e12 for name, peak in _PEAKS if name in device_name), None)
+
+
+def projection_width(model: ModelSettings, tensor: int = 1) -> int:
+    """The features that one rank's first projection gives attention."""
+    if model.attention == "mla":
+        return model.n_heads // tensor * model.key_dim + model.mla_latent_dim + model.rotary_dim
+    return (model.n_heads // tensor + 2 * max(model.n_kv_heads // tensor, 1)) * model.head_dim
+
+
+def block_matrices(model: ModelSettings, tensor: int = 1) -> int:
+    """The weights in one block's projections that one tensor-parallel rank holds."""
+    heads = model.n_heads * model.head_dim
+    split = (heads + 3 * model.ffn_dim) * model.d_model
+    first = projection_width(model, tensor)
+    if model.attention == "mla":
+        split += 2 * heads * model.mla_latent_dim
+    elif tensor > model.n_kv_heads:
+        first += 2 * (model.n_kv_heads - 1) * model.head_dim  # It holds them all and uses one.
+    return split // tensor + first * model.d_model
+
+
+def table_rows(architecture: Architecture, tensor: int) -> int:
+    """One rank's rows of the vocabulary, padding included."""
+    return -(-architecture.vocab_size // (VOCAB_MULTIPLE * tensor)) * VOCAB_MULTIPLE
+
+
+def parameters(architecture: Architecture, tensor: int | None = None) -> int:
+    """The model's parameters or, given `tensor`, those that one rank of so many holds."""
+    model, width = architecture.model, architecture.model.d_model
+    rows = architecture.vocab_size if tensor is None else table_rows(architecture, tensor)
+    block = block_matrices(model, tensor or 1) + 2 * width
+    block += 2 * model.head_dim * model.qk_norm + model.mla_latent_dim * (model.attention == "mla")
+    block += 6 * width * (width + 1) * (model.time_conditioning == "adaln")
+    time_and_sc = 0 if architecture.autoregressive else (256 + 2 * width + 3) * width
+    tables = rows * width * (1 if model.tie_embeddings else 2)
+    vectors = width * (1 + (architecture.diffusion.noise == "mask"))
+    return model.n_layers * block + time_and_sc + tables + vectors
+
+
+def keys_per_query(architecture: Architecture, window: int | None) -> float:
+    """The mean number of keys that the mask allows a query, with no document masked."""
+    model, canvas = architecture.model, architecture.diffusion.canvas_len
+    reach = model.seq_len if window is None else window + model.sink_tokens
+    starts = range(0, model.seq_len, canvas)
+    own = (canvas + 1) / 2 if architecture.autoregressive else canvas
+    return own + sum(min(start, reach) for start in starts) / len(starts)
+
+
+def streams(architecture: Architecture) -> int:
+    return 2 if architecture.diffusion.context == "clean" else 1
+
+
+def flops_by_part(architecture: Architecture) -> dict[str, float]:
+    """Per token, forward and backward, counting allowed pairs only and no recomputation."""
+    model, diffusion = architecture.model, architecture.diffusion
+    keys = sum(keys_per_query(architecture, window) for window in model.windows)
+    linears = 6.0 * model.n_layers * block_matrices(model) * streams(architecture)
+    attention = 6 * model.n_heads * (model.key_dim + model.head_dim) * keys * streams(architecture)
+    head = 6.0 * architecture.vocab_size * model.d_model
+    ahead = 2 * head + (linears + attention) * (diffusion.self_cond_site == "input")
+    share = 0 if architecture.autoregressive else diffusion.self_cond_p
+    return {
+        "linears": linears,
+        "attention": attention,
+        "head": head,
+        "self_conditioning": share * ahead * (1 / 3 if diffusion.self_cond_detach else 1),
+    }
+
+
+def flops_per_token(architecture: Architecture) -> float:
+    return sum(flops_by_part(architecture).values())

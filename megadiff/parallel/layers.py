@@ -1,0 +1,178 @@
+"""Tensor and sequence parallelism: the network's layers on megatron-core's."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from megadiff.config.layout import VOCAB_MULTIPLE
+from megadiff.kernels.head import Head
+from megadiff.model.layers import Layers, Part
+from megadiff.parallel.libraries import ModelParallelConfig, tensor_parallel
+from megadiff.parallel.ranks import Ranks
+from megadiff.parallel.shards import Cut, mark
+
+
+class ShardedLayers(Layers):
+    """Heads, FFN columns and the vocabulary are split; with `sequence`, so are the other tokens."""
+
+    def __init__(
+        self, ranks: Ranks, sequence: bool, weights: torch.dtype, activations: torch.dtype
+    ) -> None:
+        self.group, self.device, self.weights = ranks.tensor_group, ranks.device, weights
+        self.shards, self.rank = self.group.size(), self.group.rank()
+        self.sequence = sequence and self.shards > 1
+        super().__init__(activations, VOCAB_MULTIPLE * self.shards)
+
+    def embedding(self, vocab_size: int, width: int) -> nn.Module:
+        layer = tensor_parallel.VocabParallelEmbedding(
+            self.padded(vocab_size), width, **self.options(sequence=False)
+        )
+        start, stop = layer.vocab_start_index, min(layer.vocab_end_index, vocab_size)
+        mark(layer.weight, 0, [Cut(start, stop, 0)] if start < stop else [])
+        return layer
+
+    def fan_out(self, d_in: int, parts: Sequence[Part]) -> nn.Module:
+        return _Column(self, d_in, parts, **self.options(self.sequence))
+
+    def per_head(self, d_in: int, heads: Part) -> nn.Module:
+        # The input's gradient stays partial: the `fan_out` before this layer sums it.
+        return _Column(self, d_in, [heads], disable_grad_reduce=True, **self.options(False))
+
+    def fan_in(self, d_in: int, d_out: int) -> nn.Module:
+        return _Row(self, d_in, d_out, **self.options(self.sequence))
+
+    def head(self, vocab_size: int) -> Head:
+        if self.shards == 1:
+            return Head(vocab_size)
+        start = self.padded(vocab_size) // self.shards * self.rank
+        return Head(vocab_size, start, self._sum, self._stack)
+
+    def scatter_tokens(self, x: Tensor) -> Tensor:
+        if not self.sequence:
+            return x
+        # A view would keep every rank's tokens alive until the backward pass.
+        return tensor_parallel.scatter_to_sequence_parallel_region(x, self.group).clone()
+
+    def gather_tokens(self, x: Tensor) -> Tensor:
+        if not self.sequence:
+            return x
+        # The head sums its gradient over the ranks, so the way back is a plain split.
+        return tensor_parallel.gather_from_sequence_parallel_region(x, False, self.group)
+
+    def own_tokens(self, x: Tensor) -> Tensor:
+        return x.chunk(self.shards)[self.rank] if self.sequence else x
+
+    def share_over_tokens(self, x: Tensor) -> Tensor:
+        return self.share_over_heads(x) if self.sequence else x
+
+    def share_over_heads(self, x: Tensor) -> Tensor:
+        if self.shards == 1:
+            return x
+        # Megatron silently skips the sum of a gradient that is not contiguous; a flat one is.
+        flat = tensor_parallel.copy_to_tensor_model_parallel_region(x.flatten(), self.group)
+        return flat.view(x.shape)
+
+    def product(self, x: Tensor, weight: Tensor, overlapped: Callable[[], Tensor]) -> Tensor:
+        """x weightᵀ for a block's linear. Megatron's own, which overlaps its collectives with the
+        backward products, breaks a compiled graph, so it is called only when there are some."""
+        return F.linear(x, weight) if self.shards == 1 else torch.compiler.disable(overlapped)()
+
+    def micro_step(self, first: bool) -> AbstractContextManager[Any]:
+        """Surrounds each forward pass; `first` says that the weights have changed."""
+        return nullcontext()
+
+    def recompute(self, function: Callable[..., Tensor], *args: Any) -> Tensor:
+        return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False)
+
+    def options(self, sequence: bool) -> dict[str, Any]:
+        config = ModelParallelConfig(
+            tensor_model_parallel_size=self.shards,
+            sequence_parallel=sequence,
+            params_dtype=self.weights,
+            use_cpu_initialization=self.device.type == "cpu",
+            perform_initialization=False,
+        )
+        return {"config": config, "init_method": None, "tp_group": self.group}
+
+    def cuts(self, parts: Sequence[Part]) -> tuple[list[Cut], list[Cut], list[slice]]:
+        """This rank's cuts of a fused weight's parts, the cuts of the parts with too few groups
+        to split, which come last, and the rows of those that this rank uses."""
+        split: list[Cut] = []
+        whole: list[Cut] = []
+        used, start, local, spare = [], 0, 0, 0
+        for (groups, width), own in zip(parts, self.widths(parts), strict=True):
+            if groups >= self.shards:
+                split.append(Cut(start + own * self.rank, start + own * (self.rank + 1), local))
+                local += own
+            elif width:
+                whole.append(Cut(start, start + groups * width, spare))
+                first = spare + self.rank * groups // self.shards * width
+                used.append(slice(first, first + width))
+                spare += groups * width
+            start += groups * width
+        return split, whole, used
+
+    def _sum(self, x: Tensor) -> Tensor:
+        dist.all_reduce(x, group=self.group)
+        return x
+
+    def _stack(self, x: Tensor) -> Tensor:
+        stacked = x.new_empty(self.shards, *x.shape)
+        dist.all_gather_into_tensor(stacked.flatten(0, 1), x, group=self.group)
+        return stacked
+
+
+class _Product(nn.Module):
+    """What the column and row layers share: a plain output, and arithmetic in the input's type."""
+
+    layers: ShardedLayers
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x)[0]
+
+    def local_weight(self, weight: Tensor) -> Tensor:
+        return weight
+
+    def _forward_impl(self, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
+        weight = self.local_weight(weight).to(input.dtype)
+        megatron = super()._forward_impl  # type: ignore[misc]
+        return self.layers.product(input, weight, lambda: megatron(input, weight, **options))
+
+
+class _Column(_Product, tensor_parallel.ColumnParallelLinear):
+    """Parts with fewer groups than ranks, such as KV heads, stay whole in `replicated`."""
+
+    def __init__(
+        self, layers: ShardedLayers, d_in: int, parts: Sequence[Part], **options: Any
+    ) -> None:
+        split, whole, self.used = layers.cuts(parts)
+        super().__init__(d_in, _rows(split) * layers.shards, bias=False, **options)
+        self.layers = layers
+        mark(self.weight, 0, split)
+        if whole:
+            self.replicated = nn.Parameter(self.weight.new_empty(_rows(whole), d_in))
+            mark(self.replicated, 0, whole, replicated=True)
+
+    def local_weight(self, weight: Tensor) -> Tensor:
+        if not self.used:
+            return weight
+        replicated = self.layers.share_over_heads(self.replicated)
+        return torch.cat([weight, *(replicated[rows] for rows in self.used)])
+
+
+class _Row(_Product, tensor_parallel.RowParallelLinear):
+    def __init__(self, layers: ShardedLayers, d_in: int, d_out: int, **options: Any) -> None:
+        options |= {"bias": False, "input_is_parallel": True, "skip_bias_add": False}
+        super().__init__(d_in, d_out, **options)
+        self.layers = layers
+        mark(self.weight, 1, layers.cuts([Part(d_in, 1)])[0])
+
+
+def _rows(cuts: Sequence[Cut]) -> int:
+    return sum(cut.stop - cut.start for cut in cuts)

@@ -1,0 +1,39 @@
+"""megatron-core and DeepSpeed, imported quietly and made to run on a CPU too."""
+
+import logging
+import os
+import warnings
+from typing import Any
+
+import torch
+
+os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
+
+with warnings.catch_warnings(action="ignore"):  # Each names every optional package it lacks.
+    import deepspeed
+    from megatron.core import ModelParallelConfig, parallel_state, tensor_parallel
+    from megatron.core import utils as megatron_utils
+
+__all__ = ["ModelParallelConfig", "deepspeed", "parallel_state", "tensor_parallel"]
+
+deepspeed.utils.logger.setLevel(logging.ERROR)
+
+
+class _Standin:
+    """A module with a few names replaced."""
+
+    def __init__(self, module: Any, **replaced: Any) -> None:
+        self.__dict__.update(replaced, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+if not torch.cuda.is_available():
+    # Without this, DeepSpeed compiles a shared-memory operator at start-up.
+    deepspeed.ops.__compatible_ops__.clear()
+    # Sequence parallelism allocates on torch.cuda.current_device(). Only these modules are
+    # told otherwise: patching torch.cuda itself breaks compilation.
+    _torch = _Standin(torch, cuda=_Standin(torch.cuda, current_device=lambda: "cpu"))
+    for _module in (tensor_parallel.layers, tensor_parallel.mappings, megatron_utils):
+        _module.torch = _torch

@@ -1,0 +1,166 @@
+"""DeepSpeed's ZeRO engine over DP×CP, and its partitioned state seen one parameter at a time."""
+
+import contextlib
+import gc
+import io
+import math
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megadiff.config.schema import Config
+from megadiff.model.block import Block
+from megadiff.model.network import Network
+from megadiff.parallel.libraries import deepspeed
+from megadiff.parallel.ranks import Ranks
+
+MASTER = "model"  # The kind of state that is the fp32 weights themselves
+_BUCKET = 50_000_000
+
+
+class _Root(nn.Module):
+    """What the engine calls. ZeRO-3 keeps the head's table gathered for the length of the call."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+
+class Zero:
+    def __init__(
+        self, config: Config, ranks: Ranks, network: Network, optimizer: torch.optim.Optimizer
+    ) -> None:
+        self.stage, self.group = config.parallel.zero_stage, ranks.zero_group
+        root = _Root(network)
+        if self.stage == 3:
+            # A block is gathered whole before it starts, so no hook runs inside compiled code.
+            deepspeed.utils.set_z3_leaf_modules(root, [Block])
+            deepspeed.zero.register_external_parameter(root, network.table)
+        with _quietly():
+            self.engine, *_ = deepspeed.initialize(
+                model=root,
+                optimizer=optimizer,
+                mpu=_groups(ranks),
+                dist_init_required=False,
+                config=_settings(config, ranks, network),
+            )
+        inner = self.engine.optimizer
+        if self.stage == 1 and config.precision.dtype == "bf16" and self.group.size() == 1:
+            self.engine.enable_backward_allreduce = False  # It would copy every gradient twice.
+        if self.stage == 3:
+            self.partitions = list(
+                zip(optimizer.param_groups, inner.fp32_partitioned_groups_flat, strict=True)
+            )
+        else:
+            self.partitions = [(group, group["params"][0]) for group in optimizer.param_groups]
+
+    def link_state(self) -> None:
+        """Make the optimizer's state reachable by parameter; DeepSpeed waits for a first step."""
+        if self.stage < 3:
+            self.engine.optimizer._lazy_init_hp_params_optimizer_state()
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        """Call a function that uses the network."""
+        return self.engine(function)
+
+    def backward(self, loss: Tensor) -> None:
+        """Add the gradient of this rank's term of a loss that is a sum over all ranks."""
+        self.engine.backward(loss * self.group.size(), scale_wrt_gas=False)  # It averages.
+
+    def step(self) -> None:
+        """End a micro-step. The last of a step updates the weights, if the gradient is finite."""
+        self.engine.step()
+
+    @property
+    def grad_norm(self) -> float:
+        """The last step's, before clipping. Not finite if the step was skipped."""
+        return (
+            float(self.engine.get_global_grad_norm())
+            if self.engine.was_step_applied()
+            else math.inf
+        )
+
+    def get(self, parameter: nn.Parameter, kind: str) -> Tensor:
+        """A parameter's state of one kind, gathered over the ZeRO group. Collective."""
+        if kind == MASTER:
+            return deepspeed.utils.safe_get_full_fp32_param(parameter)
+        return deepspeed.utils.safe_get_full_optimizer_state(parameter, kind)
+
+    @torch.no_grad()
+    def set(self, parameter: Any, kind: str, value: Tensor) -> None:
+        """The reverse of `get`. Setting the master weights sets the working ones too."""
+        utils, working = deepspeed.utils, parameter
+        set_master, set_state = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
+        if self.stage == 3:
+            # Its setter of whole values fails on a size that the ranks do not divide.
+            set_master, set_state = (
+                utils.safe_set_local_fp32_param,
+                utils.safe_set_local_optimizer_state,
+            )
+            working, size = parameter.ds_tensor, parameter.ds_tensor.numel()
+            value = value.flatten()[size * self.group.rank() :][:size]
+            value = F.pad(value, (0, size - len(value)))
+        if kind == MASTER:
+            set_master(parameter, value)
+            working.copy_(value)
+        else:
+            set_state(parameter, value, kind)
+
+    def drop_gathered(self) -> None:
+        """Forget the whole parameters that ZeRO-3 keeps, after their partitions were set."""
+        if self.stage == 3:
+            self.engine.empty_partition_cache()
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """DeepSpeed prints its memory use at start-up, after a slow full collection each time."""
+    gc.freeze()
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        gc.unfreeze()
+
+
+def _groups(ranks: Ranks) -> SimpleNamespace:
+    """DeepSpeed's `mpu`. It must not learn of sequence parallelism, or it changes its divisor."""
+    methods = {}
+    for name, group in (("data", ranks.zero_group), ("model", ranks.tensor_group)):
+        methods[f"get_{name}_parallel_group"] = lambda group=group: group
+        methods[f"get_{name}_parallel_rank"] = group.rank
+        methods[f"get_{name}_parallel_world_size"] = group.size
+    return SimpleNamespace(**methods)
+
+
+def _settings(config: Config, ranks: Ranks, network: Network) -> dict[str, Any]:
+    bucket = min(sum(parameter.numel() for parameter in network.parameters()), _BUCKET)
+    return {
+        "train_micro_batch_size_per_gpu": ranks.layout.micro_batch,
+        "gradient_accumulation_steps": ranks.layout.micro_steps,
+        "gradient_clipping": config.optimizer.clip,
+        "bf16": {
+            "enabled": config.precision.dtype == "bf16",
+            "check_grad_overflow": True,  # Or ZeRO-2 applies a step that is not finite.
+            "immediate_grad_update": True,  # Each gradient joins the fp32 sum while in cache.
+        },
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": {
+            "stage": config.parallel.zero_stage,
+            "overlap_comm": ranks.device.type == "cuda" and ranks.zero_group.size() > 1,
+            "reduce_bucket_size": bucket,
+            "stage3_prefetch_bucket_size": bucket,
+            "stage3_max_reuse_distance": 0,
+            "sub_group_size": 2**62,  # One partition for each group of the optimizer's
+        },
+        "timers": {"throughput": {"enabled": False}},  # It synchronises at every micro-step.
+    }

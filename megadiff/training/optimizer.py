@@ -1,0 +1,87 @@
+"""AdamW, Muon and the weights' EMA, on the flat fp32 partitions that ZeRO hands an optimizer."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from megadiff.config.schema import OptimizerConfig
+from megadiff.parallel.shards import Shard
+
+EMA, MOMENTUM, DIRECTION = "ema", "momentum", "direction"
+_ADAM = ("exp_avg", "exp_avg_sq")
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Matrices decay and vectors do not. Muon takes the blocks' projections only."""
+
+    # Replaces the DIRECTION state with its orthogonalised form, which needs whole matrices.
+    orthogonalise: Callable[[], None]
+
+    def __init__(self, settings: OptimizerConfig, shards: Sequence[Shard]) -> None:
+        self.settings, self.lr, self.updates = settings, settings.lr, 0
+        members: dict[tuple[bool, bool], list[Shard]] = {}
+        self.kinds: dict[str, list[Shard]] = {}  # The saved states, and who has each
+        for shard in shards:
+            matrix = len(shard.shape) == 2
+            projection = (
+                matrix and shard.name.startswith("blocks.") and "modulation" not in shard.name
+            )
+            muon = settings.name == "muon" and projection
+            members.setdefault((muon, matrix), []).append(shard)
+            for kind in self._saved_kinds(muon):
+                self.kinds.setdefault(kind, []).append(shard)
+        groups = [
+            {"params": [shard.parameter for shard in group], "muon": muon, "decays": matrix}
+            for (muon, matrix), group in members.items()
+        ]
+        super().__init__(groups, {"lr": settings.lr})
+
+    def allocate(self, group: dict[str, Any], partition: Tensor) -> None:
+        for kind in (*self._saved_kinds(group["muon"]), *[DIRECTION] * group["muon"]):
+            self.state[partition][kind] = torch.zeros_like(partition)
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """ZeRO calls this for all groups or for each in turn, so the caller counts `updates`."""
+        for group in self.param_groups:
+            decay = self.settings.weight_decay * group["decays"]
+            for weights in group["params"]:
+                (self._muon if group["muon"] else self._adamw)(weights, decay)
+                if self.settings.ema_decay is not None:
+                    # Bias-corrected, so the random start is forgotten at once.
+                    keep = self.settings.ema_decay
+                    self.state[weights][EMA].lerp_(
+                        weights, (1 - keep) / (1 - keep ** (self.updates + 1))
+                    )
+
+    def _adamw(self, weights: Any, decay: float) -> None:
+        mean, square = (self.state[weights][kind] for kind in _ADAM)
+        adamw(
+            [weights],
+            [weights.grad],
+            [mean],
+            [square],
+            [],
+            [weights.new_full((), self.updates)],
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            beta1=self.settings.betas[0],
+            beta2=self.settings.betas[1],
+            lr=self.lr,
+            weight_decay=decay,
+            eps=self.settings.eps,
+        )
+
+    def _muon(self, weights: Any, decay: float) -> None:
+        state, beta = self.state[weights], self.settings.muon_momentum
+        state[MOMENTUM].lerp_(weights.grad, 1 - beta)
+        torch.lerp(weights.grad, state[MOMENTUM], beta, out=state[DIRECTION])  # Nesterov's
+        self.orthogonalise()
+        weights.mul_(1 - self.lr * decay).add_(state[DIRECTION], alpha=-self.lr)
+
+    def _saved_kinds(self, muon: bool) -> tuple[str, ...]:
+        return (*([MOMENTUM] if muon else _ADAM), *[EMA] * (self.settings.ema_decay is not None))

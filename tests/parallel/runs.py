@@ -1,0 +1,163 @@
+"""A few training steps on real ranks, and the same on the plain model with torch's own AdamW."""
+
+from functools import cache
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+
+from megadiff.diffusion.bound import bound_sums
+from megadiff.diffusion.objective import training_batch, training_loss
+from megadiff.diffusion.placement import Placement
+from tests.models import EOT, VOCAB_SIZE, busy_network, random_examples, small_config
+from tests.ranks import run_ranks
+
+STEPS, LR = 3, 1e-3
+COMMON = "train.micro_batch_size=2 train.global_batch_size=8 optimizer.clip=0.1 optimizer.eps=1e-6"
+
+
+def setting(case):
+    """The config, the architecture and each step's examples. "pairs" asks for prompts."""
+    config = small_config(f"{COMMON} {case.replace('pairs', '')}")
+    size, pairs = config.train.global_batch_size, "pairs" in case
+    length = config.model.seq_len
+    batches = [random_examples(size, length, seed, pairs) for seed in range(2 * STEPS)]
+    return config, config.architecture(VOCAB_SIZE, EOT), batches
+
+
+def busy_learner(config, architecture, ranks):
+    from megadiff.training.learner import Learner
+
+    learner, weights = Learner(config, architecture, ranks), busy_network(architecture).state_dict()
+    learner.initialise(SimpleNamespace(names=weights, read=lambda name: weights[name].float()))
+    return learner
+
+
+def take_step(learner, batches, step):
+    examples = batches[step - 1][learner.rows.start : learner.rows.stop]
+    return learner.step(learner.prepare(examples, step), LR)
+
+
+def whole_tensors(pieces, kind="model"):
+    """The ranks' pieces put together, on every rank."""
+    shares = [None] * dist.get_world_size()
+    dist.all_gather_object(shares, [piece for piece in pieces if piece.kind == kind])
+    tensors = {}
+    for piece in (piece for share in shares for piece in share):
+        whole = tensors.setdefault(piece.name, torch.full(piece.shape, torch.nan))
+        whole.narrow(piece.dim, piece.start, piece.tensor.shape[piece.dim]).copy_(piece.tensor)
+    return tensors
+
+
+def sharded_runs(world_size, cases):
+    by_rank = run_ranks(run_cases, world_size, cases)
+    return [
+        runs[0] | {"replicated": [run["replicated"] for run in runs]}
+        for runs in zip(*by_rank, strict=True)
+    ]
+
+
+def run_cases(cases):
+    from megadiff.parallel.ranks import Ranks
+
+    runs = []
+    for case in cases:
+        config, architecture, batches = setting(case)
+        try:
+            with Ranks.start(config) as ranks:
+                runs.append(_run(busy_learner(config, architecture, ranks), batches))
+        except Exception as error:
+            error.add_note(f"in the case {case}")
+            raise
+    return runs
+
+
+def _run(learner, batches):
+    results = [take_step(learner, batches, 1)]
+    # After one step, each first moment is a known multiple of the raw gradient.
+    settings, pieces = learner.config.optimizer, learner.snapshot()
+    clipped = settings.clip / (results[0].grad_norm + 1e-6)
+    gradients = {
+        name: moment / (1 - beta) / clipped
+        for kind, beta in (("exp_avg", settings.betas[0]), ("momentum", settings.muon_momentum))
+        for name, moment in whole_tensors(pieces, kind).items()
+    }
+    bound = learner.validate(batches[-1][:5])["nll_bound"]
+    results += [take_step(learner, batches, step) for step in range(2, STEPS + 1)]
+    pieces = learner.snapshot()
+    replicated = [shard.parameter for shard in learner.state.shards if shard.replicated]
+    return {
+        "losses": [result.loss for result in results],
+        "grad_norms": [result.grad_norm for result in results],
+        "bound": [bound],
+        "gradients": gradients,
+        "weights": whole_tensors(pieces),
+        "ema": whole_tensors(pieces, "ema"),
+        "replicated": [learner.zero.get(parameter, "model") for parameter in replicated],
+    }
+
+
+@cache
+def plain_run(recipe):
+    config, architecture, batches = setting(recipe)
+    network, placement = busy_network(architecture, torch.float32), Placement(architecture)
+    weights, settings = dict(network.named_parameters()), config.optimizer
+    optimizers = _torch_optimizers(weights, settings)
+    run, history = {"losses": [], "grad_norms": []}, []
+    for step in range(1, STEPS + 1):
+        batch = training_batch(placement, batches[step - 1], 0, step, range(len(batches[0])))
+        loss = training_loss(network, placement, batch)[0] / batch.n_scored
+        network.zero_grad()
+        loss.backward()
+        run.setdefault("gradients", {name: weight.grad.clone() for name, weight in weights.items()})
+        run["losses"].append(loss.item())
+        run["grad_norms"].append(
+            torch.nn.utils.clip_grad_norm_(weights.values(), settings.clip).item()
+        )
+        for optimizer in optimizers:
+            optimizer()
+        history.append({name: weight.detach().clone() for name, weight in weights.items()})
+        if step == 1:
+            held_out = batches[-1][:5]
+            nats = bound_sums(network, placement, held_out, range(5), config.model.seq_len).nats
+            run["bound"] = [nats.sum().item() / sum(len(ids) - prompt for ids, prompt in held_out)]
+    shares = [(settings.ema_decay or 0) ** age for age in range(STEPS)][::-1]
+    ema = {
+        name: sum(share * past[name] for share, past in zip(shares, history, strict=True))
+        / sum(shares)
+        for name in weights
+    }
+    return run | {"weights": history[-1], "ema": ema if settings.ema_decay else {}}
+
+
+def _torch_optimizers(weights, settings):
+    from megadiff.training.muon import orthogonalised
+
+    muon = {
+        weight: torch.zeros_like(weight)
+        for name, weight in weights.items()
+        if settings.name == "muon" and name.startswith("blocks") and weight.ndim == 2
+    }
+    groups = [
+        {"params": [weight], "weight_decay": settings.weight_decay * (weight.ndim == 2)}
+        for weight in weights.values()
+        if weight not in muon
+    ]
+
+    def muon_step():
+        for weight, momentum in muon.items():
+            momentum.mul_(0.95).add_(weight.grad)
+            update = orthogonalised(weight.grad + 0.95 * momentum)
+            weight.data = weight.data * (1 - LR * settings.weight_decay) - LR * update
+
+    return torch.optim.AdamW(groups, LR, settings.betas, settings.eps).step, muon_step
+
+
+def assert_close(run, expected, tolerance):
+    for series in ("losses", "grad_norms", "bound"):
+        torch.testing.assert_close(run[series], expected[series], rtol=tolerance, atol=0)
+    for kind in ("gradients", "weights", "ema"):
+        assert run[kind].keys() == expected[kind].keys()
+        for name, tensor in expected[kind].items():
+            error = (run[kind][name] - tensor).norm()
+            assert error <= tolerance * tensor.norm(), f"{kind} of {name}: {error / tensor.norm()}"

@@ -1,0 +1,69 @@
+"""Any layout gives the numbers of one process, and one process those of plain autograd."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from tests.parallel.runs import assert_close, plain_run, sharded_runs
+
+TP2, TP4, SP = "parallel.tensor=2", "parallel.tensor=4", "parallel.sequence=true"
+CP2, CP4, RING = "parallel.context=2", "parallel.context=4", "parallel.context_mode=ring"
+ZERO = [f"parallel.zero_stage={stage}" for stage in (1, 2, 3)]
+RECOMPUTE, BF16 = "train.recompute=true", "precision.dtype=bf16"
+
+UNEVEN = "diffusion.self_cond_p=0.3"
+RECIPES = [
+    "diffusion.context=clean model.qk_norm=true model.n_kv_heads=1 data.mask_documents=true "
+    "optimizer.ema_decay=0.9",
+    "diffusion.noise=mask diffusion.continuous_time=true model.attention=mla "
+    "model.time_conditioning=adaln model.tie_embeddings=false",
+    "diffusion.self_cond_site=input diffusion.self_cond_p=0.3 model.positions=alibi "
+    "model.sliding_window=6 model.sink_tokens=2 model.global_every=2",
+    "train.objective=autoregressive model.rope_scaling=yarn model.rope_factor=4",
+    "optimizer.name=muon model.n_kv_heads=1 diffusion.self_cond_detach=false",
+    "pairs diffusion.context=clean diffusion.self_cond_site=input diffusion.self_cond_detach=false",
+]
+
+# (world size, layout, recipe)
+CASES = [
+    *[(1, zero, "") for zero in ZERO],
+    (2, TP2, ""),
+    (2, f"{TP2} {SP}", ""),
+    (2, CP2, ""),
+    (2, f"{CP2} {RING}", ""),
+    *[(2, zero, "") for zero in ZERO],
+    *[(2, f"{zero} train.micro_batch_size=1", UNEVEN) for zero in ZERO],
+    *[(2, zero, BF16) for zero in ZERO],
+    (2, f"{TP2} {SP}", BF16),
+    (2, f"{CP2} {RING}", BF16),
+    (3, ZERO[2], "train.global_batch_size=6"),
+    (4, TP4, ""),
+    (4, f"{TP4} {SP}", "model.n_kv_heads=2"),
+    (4, CP4, ""),
+    (4, f"{CP4} {RING}", ""),
+    (4, f"{TP2} {ZERO[1]}", ""),
+    (4, f"{TP2} {SP} {ZERO[2]} {RECOMPUTE}", ""),
+    (4, f"{CP2} {RING} {ZERO[2]} {RECOMPUTE}", ""),
+    (4, f"{TP2} {CP2} {RECOMPUTE}", ""),
+    *[(4, f"{TP2} {SP} {CP2} {ZERO[1]}", recipe) for recipe in RECIPES],
+    *[(4, f"{CP2} {RING} {ZERO[2]} train.micro_batch_size=1", recipe) for recipe in RECIPES],
+    *[(2, TP2, recipe) for recipe in RECIPES[:2]],
+    (8, f"{TP2} {SP} {CP2}", ""),
+]
+
+
+@cache
+def runs_of(world_size):
+    """All of a world size's cases share one start of its ranks."""
+    cases = [f"{layout} {recipe}" for size, layout, recipe in CASES if size == world_size]
+    return dict(zip(cases, sharded_runs(world_size, cases), strict=True))
+
+
+@pytest.mark.parametrize(("world_size", "layout", "recipe"), CASES)
+def test_layout_matches_plain_training(world_size, layout, recipe):
+    run, expected = runs_of(world_size)[f"{layout} {recipe}"], plain_run(recipe)
+    assert min(expected["grad_norms"]) > 0.2, "the steps must be clipped"
+    assert_close(run, expected, 3e-2 if recipe == BF16 else 1e-5)
+    for weights in run["replicated"][1:]:
+        assert all(map(torch.equal, weights, run["replicated"][0]))
