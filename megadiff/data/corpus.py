@@ -91,7 +91,8 @@ class Corpus:
             source = self.sources[which]
             size = source.train.count(seq_len)
             epoch, index = divmod(drawn, size)
-            return source.train.example(shuffled(index, size, f"{seed} {which} {epoch}"), seq_len)
+            index = shuffled(index, size, f"{seed} {which} {epoch}")
+            return source.checked(source.train.example(index, seq_len))
 
         if any(source.remote for source in self.sources):
             with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
@@ -113,7 +114,8 @@ class Corpus:
 
         def example(index: int) -> Example:
             which = int(ends.searchsorted(index, side="right"))
-            return splits[which].example(index - sum(counts[:which]), seq_len)
+            found = splits[which].example(index - sum(counts[:which]), seq_len)
+            return self.sources[which].checked(found)
 
         return _LazyExamples(example, range(sum(counts)))
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
@@ -9,8 +10,10 @@ import numpy as np
 from megadiff.data.passages import Passage
 from megadiff.data.shards import Packed
 from megadiff.data.tokenizer import Tokenizer
+from megadiff.data.words import WordEncoder, splits_into_words
 
-BATCH_BYTES = 2**21
+BATCH_BYTES = 2**22
+WORDS_FROM_BYTES = 2**18  # Less text does not repay the import of pyarrow.
 _RECORD_COST = 64  # Keeps a batch of tiny records small too.
 _ANCHOR = "a"
 
@@ -33,6 +36,12 @@ class Encoder:
         self.dtype = np.dtype("<u2" if tokenizer.vocab_size <= 2**16 else "<u4")
         self._anchor = tokenizer.encode(_ANCHOR)
 
+    @cached_property
+    def _words(self) -> WordEncoder | None:
+        return (
+            WordEncoder(self.tokenizer, self.dtype) if splits_into_words(self.tokenizer) else None
+        )
+
     def __call__(self, batch: Sequence[Passage]) -> Packed:
         pieces = batch
         if pairs := batch[0].prompt is not None:
@@ -49,6 +58,9 @@ class Encoder:
 
     def _encode(self, pieces: Sequence[Passage]) -> tuple[np.ndarray, np.ndarray]:
         """The tokens end to end, and how many each piece has."""
+        utf8 = [piece.text for piece in pieces]
+        if sum(map(len, utf8)) >= WORDS_FROM_BYTES and self._words and (found := self._words(utf8)):
+            return found
         # Many tokenizers mark the start of a text, so a continuation is given something to follow.
         texts = [_ANCHOR * (not piece.first) + piece.text.decode() for piece in pieces]
         rows = self.tokenizer.encode_batch(texts)

@@ -13,7 +13,7 @@ _CHUNK = 2**20
 _TOO_BIG = f"is over the limit of {MAX_RECORD_BYTES >> 20} MiB; split it, or save it as a .txt file"
 # Bytes that do not decode become NUL, which text files do not hold either, so that one search
 # finds the line of both.
-codecs.register_error("megadiff", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error("megadiff", lambda error: ("\0", error.end))
 
 
 class BadRecord(Exception):

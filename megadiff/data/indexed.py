@@ -15,7 +15,7 @@ from megadiff.data.cache import cache_folder
 from megadiff.data.holdout import MAX_VAL_TOKENS
 from megadiff.data.manifest import Shard
 from megadiff.data.sources import Source
-from megadiff.data.storage import Folder, LocalFolder, is_url, open_folder
+from megadiff.data.storage import Folder, LocalFolder, file_version, is_url, open_folder
 from megadiff.data.streams import ShardStream
 from megadiff.data.tokenizer import Tokenizer
 from megadiff.errors import UserError
@@ -75,8 +75,12 @@ def _read_index(prefix: Path, label: str, val_fraction: float) -> tuple[np.dtype
     """The token type, the number of tokens, and the token at which validation starts."""
     from megatron.core.datasets.indexed_dataset import IndexedDataset
 
+    class Index(IndexedDataset):
+        def __del__(self) -> None:
+            """The inherited one prints a traceback after a failed open."""
+
     try:
-        dataset = IndexedDataset(str(prefix), mmap=False, fast_cache_load=True)
+        dataset = Index(str(prefix), mmap=False, fast_cache_load=True)
         dtype, pointers = np.dtype(dataset.index.dtype), dataset.index.sequence_pointers
         tokens = int(pointers[-1]) // dtype.itemsize + int(dataset.sequence_lengths[-1])
     except (AssertionError, ValueError, IndexError, struct.error) as error:
@@ -96,7 +100,7 @@ def _local_index(folder: Folder, stem: str, config: DataConfig) -> Path:
     """The prefix of the index on this machine: megatron-core maps it into memory."""
     if isinstance(folder, LocalFolder):
         return folder.path / stem
-    version = folder.request(f"{stem}.idx", lambda path: f"{path} {folder.fs.info(path)}")
+    version = f"{folder.label}/{stem} {file_version(folder.request(f'{stem}.idx', folder.fs.info))}"
     prefix = cache_folder(config) / hashlib.sha256(version.encode()).hexdigest()[:32]
     with prefix.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # One download for all of a node's ranks.

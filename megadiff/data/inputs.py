@@ -1,13 +1,14 @@
 """From the paths, folders, globs and URLs that a user names to a list of files."""
 
 import glob
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from megadiff.data.storage import file_system, is_url, without_secrets
+from megadiff.data.storage import file_system, file_version, is_url, without_secrets
 from megadiff.errors import UserError
 
 FORMATS = {
@@ -17,7 +18,6 @@ FORMATS = {
     ".tar": "WebDataset",
 }
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
-_VERSION_KEYS = ("mtime", "ETag", "etag", "LastModified", "generation", "blob_id", "created")
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,7 @@ class Inputs:
 def find_inputs(locations: Sequence[str | Path], exclude: Path | None = None) -> Inputs:
     """Each file once: in the order given, and by name within a folder or glob."""
     files: dict[str, InputFile] = {}
-    hidden = 0
-    excluded = exclude and file_system(str(exclude))[1]
+    hidden, visited = 0, set[str]()
 
     def walk(fs: Any, info: dict[str, Any]) -> Iterator[dict[str, Any]]:
         nonlocal hidden
@@ -73,23 +72,30 @@ def find_inputs(locations: Sequence[str | Path], exclude: Path | None = None) ->
             info = fs.info(info["name"])
         if info["type"] != "directory":
             yield info
-        elif info["name"] != excluded:
+        elif (folder := _identity(fs, info["name"])) not in visited:
+            visited.add(folder)
             for entry in sorted(fs.ls(info["name"], detail=True), key=lambda entry: entry["name"]):
                 if PurePosixPath(entry["name"]).name.startswith("."):
                     hidden += 1
-                elif entry["name"].rstrip("/") != info["name"].rstrip("/"):
+                else:
                     yield from walk(fs, entry)
 
     for location in map(str, locations):
         fs, path = file_system(location)
+        visited = {os.path.realpath(exclude)} if exclude else set()
         found = [info for match in _matches(fs, path, location) for info in walk(fs, match)]
         if not found:
             raise UserError(f"no files at {without_secrets(location)}; check the path or pattern")
         for info in found:
-            url = fs.unstrip_protocol(info["name"])
-            label = without_secrets(url) if is_url(location) else info["name"]
-            files.setdefault(url, _describe(fs, info, label))
+            label = fs.unstrip_protocol(info["name"]) if is_url(location) else info["name"]
+            file = _describe(fs, info, without_secrets(label))
+            files.setdefault(_identity(fs, file.path), file)
     return Inputs(list(files.values()), hidden)
+
+
+def _identity(fs: Any, path: str) -> str:
+    """The same for every name of one file, so that links neither repeat it nor loop."""
+    return os.path.realpath(path) if "file" in fs.protocol else fs.unstrip_protocol(path)
 
 
 def _matches(fs: Any, path: str, location: str) -> list[dict[str, Any]]:
@@ -115,5 +121,5 @@ def _describe(fs: Any, info: dict[str, Any], label: str) -> InputFile:
     kind = FORMATS.get(PurePosixPath(name.stem).suffix if compression else name.suffix)
     if compression and kind == "Parquet":  # Such a name tells of the compression inside it.
         compression = None
-    version = str([info.get(key) for key in _VERSION_KEYS if key in info][:1])
-    return InputFile(fs, info["name"], label, info["size"] or 0, version, kind, compression)
+    size = info["size"] or 0
+    return InputFile(fs, info["name"], label, size, file_version(info), kind, compression)

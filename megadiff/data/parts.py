@@ -27,9 +27,9 @@ from megadiff.data.readers import Reader, ReadOptions
 from megadiff.data.shards import Packed, atomic_write, write_shard
 
 PART_BYTES = 2**28
-SEGMENT_BATCHES = 128
+SEGMENT_BATCHES = 64
 # The split of a corpus that ends within this many batches is chosen from all of its passages.
-HEAD_BATCHES = 8
+HEAD_BATCHES = 4
 
 
 class Receipt(BaseModel):
@@ -70,7 +70,7 @@ def divide_into_parts(files: Sequence[InputFile]) -> list[list[InputFile]]:
 
 
 def work_name(files: Sequence[InputFile], *settings: object) -> str:
-    described = [(file.label, file.size, file.version) for file in files]
+    described = [(file.label, file.version) for file in files]
     return hashlib.sha256(ascii([described, settings]).encode()).hexdigest()[:24]
 
 
@@ -83,7 +83,23 @@ class PartWriter:
     max_pair_tokens: int | None
     workers: int
 
-    def write(self, part: int, files: Sequence[InputFile], seen: Callable[[int], None]) -> Receipt:
+    def write(
+        self, parts: Sequence[tuple[int, Sequence[InputFile]]], progress: Callable[[int, int], None]
+    ) -> Receipt:
+        receipt, done, total = Receipt(), 0, sum(file.size for _, files in parts for file in files)
+
+        def seen(read: int) -> None:
+            progress(done + read, total)
+
+        for part, files in parts:
+            receipt.add(self._write_part(part, files, seen))
+            done += sum(file.size for file in files)
+            seen(0)
+        return receipt
+
+    def _write_part(
+        self, part: int, files: Sequence[InputFile], seen: Callable[[int], None]
+    ) -> Receipt:
         """`seen` is told how many bytes of these files have been read."""
         settings = self.encoder.tokenizer.fingerprint, self.options, self.val_fraction
         name = work_name(files, part, *settings, self.max_pair_tokens)

@@ -9,7 +9,7 @@ from megadiff.data.encoder import Encoder
 from megadiff.data.holdout import MAX_VAL_TOKENS
 from megadiff.data.inputs import InputFile, find_inputs
 from megadiff.data.manifest import MANIFEST_FILE, Manifest
-from megadiff.data.parts import PartWriter, Receipt, divide_into_parts, work_name
+from megadiff.data.parts import PartWriter, divide_into_parts, work_name
 from megadiff.data.readers import Reader, ReadOptions
 from megadiff.data.shards import atomic_write
 from megadiff.data.storage import is_url
@@ -60,28 +60,28 @@ def prepare(
     options = ReadOptions(fields, encoding, skip_bad_records)
     out, size = Path(out).expanduser(), bpe_size(tokenizer)
     _check_output(out, overwrite)
-    found = find_inputs([inputs] if isinstance(inputs, str | Path) else inputs, exclude=out)
+    if any(Path(location).resolve() == out.resolve() for location in inputs):
+        raise UserError(f"--out {out} is also an input; choose another folder")
+    found = find_inputs(inputs, exclude=out)
+    for path in (Path(file.path) for file in found.files):
+        if is_ours(path) and path.parent.resolve() == out.resolve():
+            raise UserError(f"the input {path} would be overwritten; choose another --out")
     announce(found.describe())
     files = found.files if skip_bad_records else found.known()
 
     work = out / WORK_FOLDER
-    if work.exists() and not task:
+    if not task and any(work.glob("*.json")):
         announce(f"Resuming the unfinished work in {out}")
-    chosen = None if size else Tokenizer.load(tokenizer)
-    work.mkdir(parents=True, exist_ok=True)
     if size:
         announce(f"Training a tokenizer of {size:,} tokens")
-    chosen = chosen or _trained_tokenizer(size or 0, files, options, work)
+    chosen = _trained_tokenizer(size, files, options, work) if size else Tokenizer.load(tokenizer)
+    work.mkdir(parents=True, exist_ok=True)
     workers = workers or _usable_cores()
     writer = PartWriter(work, Encoder(chosen), options, val_fraction, max_pair_tokens, workers)
 
     parts = list(enumerate(divide_into_parts(files)))
     parts = parts[task[0] :: task[1]] if task else parts
-    receipt, done, total = Receipt(), 0, sum(file.size for _, part in parts for file in part)
-    for index, part in parts:
-        receipt.add(writer.write(index, part, lambda read, done=done: progress(done + read, total)))  # type: ignore[misc]
-        done += sum(file.size for file in part)
-        progress(done, total)
+    receipt = writer.write(parts, progress)
     if task:
         return None
     manifest = assemble(writer, receipt, max_val_tokens)
@@ -108,6 +108,7 @@ def _trained_tokenizer(
     path = work / f"{work_name(files, size, options)}.{MODEL_FILE}"
     if not path.exists():
         trained = Tokenizer.train(_sample(files, options), size)
+        work.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file:
             file.write(trained.files()[MODEL_FILE])
     return Tokenizer.load(path)

@@ -12,7 +12,7 @@ from megadiff.config.data import DataConfig
 from megadiff.data.cache import PageCache
 from megadiff.data.manifest import MANIFEST_FILE, Manifest, Shard, StoredFile
 from megadiff.data.storage import Folder, LocalFolder, RemoteFolder
-from megadiff.data.streams import CachedStream, ShardStream, Split
+from megadiff.data.streams import CachedStream, Example, ShardStream, Split
 from megadiff.data.tokenizer import CONFIG_FILE, MODEL_FILE, Tokenizer
 from megadiff.errors import UserError
 
@@ -48,6 +48,15 @@ class Source:
 
         train, validation = map(split, ("train", "validation"), splits)
         return cls(label, content_hash, tokenizer, train, validation, remote=cache is not None)
+
+    def checked(self, example: Example) -> Example:
+        """An embedding split over ranks would silently turn an unknown token into zeros."""
+        if (largest := example.tokens.view(np.uint64).max()) >= self.tokenizer.vocab_size:
+            raise UserError(
+                f"{self.label} holds token {largest}, which its tokenizer lacks; the data is "
+                f"damaged or was made by another tokenizer, so {_MEND}"
+            )
+        return example
 
 
 def read_manifest(folder: Folder) -> Manifest:

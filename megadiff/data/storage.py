@@ -37,6 +37,12 @@ def file_system(location: str) -> tuple[Any, str]:
         raise UserError(without_secrets(f"cannot open {location}: {error}")) from None
 
 
+def file_version(info: dict[str, Any]) -> str:
+    """Changes when the file that `fs.info` describes does, as far as its storage tells."""
+    keys = ("mtime", "ETag", "etag", "Last-Modified", "blob_id", "created")
+    return f"{info['size']} {next((info[key] for key in keys if key in info), '')}"
+
+
 class _OpenFile:
     """A descriptor that closes when its last reader lets go."""
 

@@ -30,7 +30,7 @@ class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer, eot: str) -> None:
         backend.no_truncation()
         backend.no_padding()
-        backend.post_processor = None  # type: ignore[assignment]
+        backend.post_processor = None
         backend.add_special_tokens([eot])
         backend.encode_special_tokens = True  # Their characters in a text stay text.
         if isinstance(backend.model, models.BPE):
