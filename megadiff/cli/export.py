@@ -1,0 +1,27 @@
+"""Write a model as a Hugging Face folder."""
+
+import argparse
+
+from megadiff.cli.common import Result
+from megadiff.cli.model_options import add_model_argument
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_argument(parser)
+    parser.add_argument("out", metavar="OUT", help="a new or empty folder")
+    parser.add_argument(
+        "--dtype", choices=("bf16", "fp16", "fp32"), help="default: the one it was trained in"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace an export in OUT")
+
+
+def run(args: argparse.Namespace) -> Result:
+    from megadiff.inference.export import export
+
+    done = export(args.model, args.out, args.dtype, args.overwrite, args.ema)
+    averaged = " (their moving average)" if done["ema"] else ""
+    return Result(
+        done,
+        f"wrote {done['path']}: a {done['class']} with {done['parameters']:,} weights{averaged} "
+        f"in {done['dtype']}; its logits match the source's",
+    )

@@ -1,0 +1,66 @@
+"""How to sample, as a plain dataclass: the options of `generate`, here and in an export."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from megadiff.errors import UserError
+
+
+class Defaults(NamedTuple):
+    steps: int
+    temperatures: tuple[float, float]  # At the first step and at the last
+    stop_entropy: float
+
+
+SAMPLERS = {
+    "ancestral": Defaults(32, (1.0, 1.0), 0.0),
+    "commit": Defaults(32, (0.8, 0.4), 0.0),
+    "entropy_bound": Defaults(48, (0.8, 0.4), 0.005),
+}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """None stands for the sampler's own default."""
+
+    sampler: str = "ancestral"
+    steps: int | None = None
+    temperature: float | None = None
+    top_p: float = 1.0
+    entropy_bound: float = 0.1
+    stop_entropy: float | None = None
+    stop_at_eot: bool = True
+    int8_cache: bool = False
+
+    def __post_init__(self) -> None:
+        whole = self.steps is None or (isinstance(self.steps, int) and self.steps > 0)
+        for name, valid, wanted in (
+            ("sampler", self.sampler in SAMPLERS, f"one of {', '.join(SAMPLERS)}"),
+            ("steps", whole, "a whole number from 1"),
+            ("temperature", 0 <= (self.temperature or 0) < math.inf, "0 or more"),
+            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
+            ("entropy_bound", self.entropy_bound >= 0, "0 or more"),
+            ("stop_entropy", (self.stop_entropy or 0) >= 0, "0 or more"),
+        ):
+            if not valid:
+                raise UserError(f"{name} must be {wanted}, not {getattr(self, name)!r}")
+
+    @property
+    def temperatures(self) -> tuple[float, float]:
+        if self.temperature is None:
+            return SAMPLERS[self.sampler].temperatures
+        return self.temperature, self.temperature
+
+    @property
+    def stops_below(self) -> float:
+        default = SAMPLERS[self.sampler].stop_entropy
+        return default if self.stop_entropy is None else self.stop_entropy
+
+    def schedule(self) -> list[tuple[float, float, float]]:
+        """Each step's time, the time it goes to, and its temperature."""
+        steps, (first, last) = self.steps or SAMPLERS[self.sampler].steps, self.temperatures
+        return [
+            (1 - k / steps, 1 - (k + 1) / steps, first + (last - first) * k / max(steps - 1, 1))
+            for k in range(steps)
+        ]

@@ -1,0 +1,40 @@
+"""Drawing tokens from a distribution over the vocabulary, tail included."""
+
+import torch
+from torch import Tensor
+
+GROUP = 256
+
+
+def draw(weights: Tensor, draws: Tensor) -> Tensor:
+    """A token for each row of `weights`, (..., vocabulary), from uniform fp64 `draws`, (2, ...).
+
+    The first draw picks a group of tokens and the second a token in it. So the running sums are
+    short enough to keep in fp64, where no probability is too small to be drawn.
+    """
+    size = weights.shape[-1]
+    groups, rest = weights.tensor_split([size - size % GROUP], dim=-1)
+    masses = groups.unflatten(-1, (size // GROUP, GROUP)).sum(-1)
+    group = _invert(torch.cat([masses, rest.sum(-1, keepdim=True)], -1), draws[0])
+    ids = group[..., None] * GROUP + torch.arange(min(GROUP, size), device=weights.device)
+    members = weights.gather(-1, ids.clamp_max(size - 1)) * (ids < size)
+    return group * GROUP + _invert(members, draws[1])
+
+
+def _invert(weights: Tensor, draws: Tensor) -> Tensor:
+    totals = weights.cumsum(-1, dtype=torch.float64)
+    return (totals <= draws[..., None] * totals[..., -1:]).sum(-1)
+
+
+def nucleus(p: Tensor, top_p: float) -> Tensor:
+    """p with 0 outside the fewest likeliest tokens that hold `top_p`; ties stay together."""
+    if top_p == 1:
+        return p
+    ordered = p.sort(descending=True).values
+    last = (ordered.cumsum(-1)[..., :-1] < top_p).sum(-1, keepdim=True)
+    return p * (p >= ordered.gather(-1, last))
+
+
+def tempered(logits: Tensor, temperature: Tensor) -> Tensor:
+    """At temperature 0, all the mass is on the likeliest token."""
+    return (logits / temperature.clamp_min(1e-6)).softmax(-1)

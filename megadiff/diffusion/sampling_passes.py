@@ -1,0 +1,54 @@
+"""The network's passes over a KV cache: reading clean tokens, denoising, predicting."""
+
+import torch
+from torch import Tensor
+
+from megadiff.config.sampling import Sampling
+from megadiff.diffusion.process import Process
+from megadiff.diffusion.samplers import Canvas, denoise
+from megadiff.diffusion.sampling_draws import draw, nucleus, tempered
+from megadiff.diffusion.sampling_graphs import Graphs
+from megadiff.model.cache import KVCache, View
+from megadiff.model.network import Network, SelfConditioning
+
+
+class Passes:
+    """None of them waits for the device, so each can be a CUDA graph."""
+
+    def __init__(self, network: Network, sampling: Sampling, rows: int, length: int) -> None:
+        self.network, self.sampling = network, sampling
+        self.architecture, self.process = network.architecture, Process(network.architecture)
+        like = network.table.new_empty(0, dtype=network.layers.activations)
+        self.cache = KVCache(self.architecture, rows, length, like, sampling.int8_cache)
+        self.graphs = Graphs(like.device)
+
+    def read(self, view: View, tokens: Tensor) -> Tensor:
+        """Put clean tokens in the cache."""
+        return self._hidden(view, tokens, tokens.new_zeros(()))
+
+    def denoise(
+        self, view: View, canvas: Canvas, sc: Tensor | None, step: Tensor, draws: Tensor
+    ) -> tuple[Canvas, Tensor | None]:
+        """The canvas after one step, and the next step's sc if the model was trained with it."""
+        hidden = self._hidden(view, canvas.tokens, step[0], sc)
+        logits = self._logits(hidden, canvas.tokens)
+        canvas, posterior = denoise(self.process, self.sampling, canvas, logits, step, draws)
+        if not self.architecture.diffusion.self_cond_p:
+            return canvas, None
+        table = self.network.table[: self.architecture.vocab_size].to(hidden.dtype)
+        return canvas, posterior.flatten(0, 1).to(hidden.dtype) @ table
+
+    def predict(self, view: View, tokens: Tensor, temperature: Tensor, draws: Tensor) -> Tensor:
+        """An autoregressive model's next tokens."""
+        p = tempered(self._logits(self.read(view, tokens), tokens), temperature)
+        return draw(nucleus(p, self.sampling.top_p), draws)
+
+    def _hidden(self, view: View, tokens: Tensor, u: Tensor, sc: Tensor | None = None) -> Tensor:
+        time = u.float().expand(len(tokens), 1)
+        given = None if sc is None else SelfConditioning(sc)
+        attends = self.cache.attends(view)
+        return self.network(tokens, time, view.positions, attends, given, cached=True)
+
+    def _logits(self, hidden: Tensor, tokens: Tensor) -> Tensor:
+        logits = self.network.logits(hidden).unflatten(0, tokens.shape)
+        return logits.to(torch.promote_types(logits.dtype, torch.float32))

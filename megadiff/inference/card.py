@@ -1,0 +1,76 @@
+"""The model card, and the facts about a run that are fit to publish: no paths, hosts or URLs."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from megadiff.checkpoint.reader import Checkpoint
+from megadiff.config.architecture import Architecture
+from megadiff.model.network import weight_shapes
+
+_TRAIN_KEYS = ("steps", "global_batch_size")
+_USAGE = """\
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(FOLDER{trust})
+model = AutoModelForCausalLM.from_pretrained(FOLDER{trust})
+ids = tokenizer("Once upon a time", return_tensors="pt").input_ids
+print(tokenizer.decode(model.generate(ids, max_new_tokens=64)[0]))
+```"""
+
+
+def provenance(checkpoint: Checkpoint, kind: str) -> dict[str, Any]:
+    config, progress = checkpoint.config, checkpoint.progress
+    train = config.get("train", {})
+    return {
+        "step": checkpoint.step,
+        "tokens": progress.get("tokens"),
+        "ema": kind == "ema",
+        "from_scratch": not train.get("init_from"),
+        "data": progress.get("data"),
+        "validation": progress.get("validation", {}),
+        "config": {
+            "train": {key: train[key] for key in _TRAIN_KEYS if key in train},
+            **{key: config[key] for key in ("optimizer", "precision") if key in config},
+        },
+    }
+
+
+def model_card(architecture: Architecture, facts: Mapping[str, Any], stock: bool) -> str:
+    kind = "An autoregressive" if architecture.autoregressive else "A block-diffusion"
+    parameters = sum(map(math.prod, weight_shapes(architecture).values()))
+    rows = {"Parameters": f"{parameters:,}", **_training_rows(architecture, facts)}
+    settings = architecture.to_dict() | facts.get("config", {})
+    sections = [
+        "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags: [megadiff]\n---",
+        f"# {kind} language model, exported by megadiff",
+        "| | |\n|---|---|\n" + "\n".join(f"| {name} | {value} |" for name, value in rows.items()),
+        "## Use",
+        _USAGE.format(trust="" if stock else ", trust_remote_code=True"),
+        "`generation_config.json` holds the defaults of `generate`.",
+        "## Config",
+        f"```yaml\n{yaml.safe_dump(settings, sort_keys=False)}```",
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _training_rows(architecture: Architecture, facts: Mapping[str, Any]) -> dict[str, str]:
+    if not facts:
+        return {}
+    start = "from scratch" if facts["from_scratch"] else "from pretrained weights"
+    rows = {"Training": f"{facts['step']:,} steps, {start}"}
+    if facts["tokens"] is not None:
+        rows["Tokens"] = f"{facts['tokens']:,}"
+    if facts["data"]:
+        rows["Data, by content hash"] = f"`{json.dumps(facts['data'])}`"
+    if facts["ema"]:
+        rows["Weights"] = "Their moving average. Any score here is of the weights before averaging"
+    if "nll_bound" in (scores := facts["validation"]):
+        name = "negative log-likelihood" if architecture.autoregressive else "likelihood bound"
+        value = f"{scores['nll_bound']:.4f} ± {scores['nll_bound_stderr']:.4f}"
+        rows[f"Held-out {name}, at the last validation"] = f"{value} nats per token"
+    return rows

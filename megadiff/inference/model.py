@@ -1,0 +1,161 @@
+"""`megadiff.load`: a trained model that generates, streams and scores text."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple, overload
+
+import torch
+
+from megadiff.config.sampling import Sampling
+from megadiff.data.tokenizer import Tokenizer
+from megadiff.diffusion.bound import DEFAULT_STEPS
+from megadiff.diffusion.sampling import (
+    DEFAULT_BATCH_SIZE,
+    Decoder,
+    checked_length,
+    fresh_seed,
+    sample_keys,
+)
+from megadiff.errors import UserError
+from megadiff.inference.scoring import DEFAULT_REPEATS, Likelihood, Scorer
+from megadiff.inference.weights import open_weights
+from megadiff.kernels.precision import DTYPES, activation_dtype
+from megadiff.model.layers import Layers
+from megadiff.model.network import Network
+
+MASKED = "░"
+_LOOKBACK = 8  # Tokens that can change how the next ones are spelled
+
+
+class Update(NamedTuple):
+    text: str  # Newly settled. These pieces add up to the continuation.
+    draft: str  # The open canvas as it stands, which follows all settled text
+
+
+class LanguageModel:
+    """The keyword `options` of `generate` and `stream` are the fields of `Sampling`."""
+
+    def __init__(self, network: Network, tokenizer: Tokenizer) -> None:
+        self.network, self.tokenizer, self.architecture = network, tokenizer, network.architecture
+        self.decoder, self.scorer = Decoder(network), Scorer(network)
+
+    @overload
+    def generate(
+        self, prompt: str = ..., max_new_tokens: int | None = ..., **options: Any
+    ) -> str: ...
+    @overload
+    def generate(
+        self, prompt: list[str], max_new_tokens: int | None = ..., **options: Any
+    ) -> list[str]: ...
+    def generate(
+        self,
+        prompt: str | list[str] = "",
+        max_new_tokens: int | None = None,
+        *,
+        seed: int | None = None,
+        batch_size: int = DEFAULT_BATCH_SIZE,
+        **options: Any,
+    ) -> str | list[str]:
+        """The continuation of a prompt, or of each in a list, up to its end-of-text."""
+        sampling, seed = Sampling(**options), fresh_seed() if seed is None else seed
+        texts = [prompt] if isinstance(prompt, str) else prompt
+        prompts = [self.tokenizer.encode(text) for text in texts]
+        rows = self.decoder.complete(prompts, max_new_tokens, sampling, seed, batch_size)
+        results = [
+            self.spell(before, self._without_end(ids, sampling))
+            for before, ids in zip(prompts, rows, strict=True)
+        ]
+        return results[0] if isinstance(prompt, str) else results
+
+    def stream(
+        self,
+        prompt: str = "",
+        max_new_tokens: int | None = None,
+        *,
+        seed: int | None = None,
+        **options: Any,
+    ) -> Iterator[Update]:
+        """What `generate` returns, with an update after every pass of the network."""
+        sampling, seed = Sampling(**options), fresh_seed() if seed is None else seed
+        before, waiting = self.tokenizer.encode(prompt), list[int]()
+        length = checked_length(self.architecture, before, max_new_tokens)
+        frames = self.decoder.frames([before], length, sampling, seed, sample_keys([before]))
+        for tokens, final in frames:
+            if not final:
+                yield Update("", self._draft(before, waiting + tokens[0].tolist()))
+                continue
+            waiting += self._without_end(tokens[0].tolist(), sampling)
+            text = self.spell(before, waiting)
+            if not text.endswith("\ufffd"):  # Else the rest of a character is still to come.
+                yield Update(text, "")
+                before, waiting = (before + waiting)[-_LOOKBACK:], []
+        if waiting:
+            yield Update(self.spell(before, waiting), "")
+
+    def score(
+        self,
+        text: str,
+        prompt: str = "",
+        *,
+        steps: int = DEFAULT_STEPS,
+        repeats: int = DEFAULT_REPEATS,
+        seed: int = 0,
+    ) -> Likelihood:
+        """The bound on -log p(text | prompt); exact for an autoregressive model."""
+        pair = self.tokenizer.encode(prompt), self.tokenizer.encode(text)
+        return self.scorer.likelihoods([pair], steps, repeats, seed)[0]
+
+    def spell(self, before: Sequence[int], ids: Sequence[int]) -> str:
+        """The text of `ids` where they follow `before`; alone, they may lose a leading space."""
+        tail = list(before[-_LOOKBACK:])
+        known, whole = self.tokenizer.decode(tail), self.tokenizer.decode([*tail, *ids])
+        return whole[len(known) :] if whole.startswith(known) else self.tokenizer.decode(ids)
+
+    def _without_end(self, ids: list[int], sampling: Sampling) -> list[int]:
+        eot = self.architecture.eot_id
+        return ids[: ids.index(eot)] if sampling.stop_at_eot and eot in ids else ids
+
+    def _draft(self, before: list[int], ids: list[int]) -> str:
+        runs: list[list[int]] = [[]]
+        for token in ids:
+            if token == self.architecture.mask_id:
+                runs.append([])
+            else:
+                runs[-1].append(token)
+        return MASKED.join(self.spell(before, run) for run in runs)
+
+
+def load(
+    path: str | Path,
+    device: str | torch.device | None = None,
+    dtype: str | None = None,
+    ema: bool = True,
+) -> LanguageModel:
+    """A run folder's newest checkpoint, one checkpoint, or an export.
+
+    By default on a GPU in bf16 if there is one, else on the CPU in fp32.
+    """
+    device = _checked_device(device)
+    dtype = dtype or ("bf16" if device.type == "cuda" else "fp32")
+    if dtype not in DTYPES:
+        raise UserError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    weights = open_weights(path, ema)
+    with torch.device("meta"):
+        network = Network(weights.architecture, Layers(activation_dtype(DTYPES[dtype], device)))
+    with ThreadPoolExecutor(1) as beside:
+        verified = beside.submit(weights.verify)
+        state = {
+            name: weights.read(name).to(device, DTYPES[dtype]) for name in network.state_dict()
+        }
+        verified.result()
+    network.load_state_dict(state, assign=True)
+    return LanguageModel(network.requires_grad_(False), weights.tokenizer)
+
+
+def _checked_device(name: str | torch.device | None) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    choices = [*(["cuda"] if gpus else []), *gpus, "cpu"]
+    if name is not None and str(name) not in choices:
+        raise UserError(f"there is no device {name} here; choose from {', '.join(choices)}")
+    return torch.device(name or choices[0])

@@ -1,0 +1,136 @@
+"""A trained model on disk, read tensor by tensor: a checkpoint, an export or a Llama's folder.
+
+Only JSON and safetensors are read. Code in a folder is never run.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from megadiff.checkpoint.reader import Checkpoint
+from megadiff.config.architecture import Architecture
+from megadiff.data.tokenizer import Tokenizer
+from megadiff.errors import UserError
+from megadiff.inference.card import provenance
+from megadiff.inference.llama import FAMILY, Layout, from_llama, llama_layout
+from megadiff.model.network import weight_shapes
+
+EXPORT_VERSION = 1
+CONFIG, SINGLE_FILE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Weights:
+    path: Path
+    architecture: Architecture
+    tokenizer: Tokenizer
+    provenance: dict[str, Any]  # How it was trained, fit to publish
+    read: Callable[[str], Tensor]  # A whole weight by our name, in its stored type
+    verify: Callable[[], None] = lambda: None  # Call before trusting what `read` returns.
+
+
+def open_weights(path: str | Path, ema: bool = True) -> Weights:
+    """With `ema`, a checkpoint's averaged weights if it has them."""
+    path = Path(path).expanduser()
+    if not path.is_dir():
+        raise UserError(f"no folder {path}; give a run folder, a checkpoint or an export")
+    if (path / CONFIG).is_file():
+        return _open_folder(path)
+    checkpoint = Checkpoint.open(path)
+    kind = "ema" if ema and "ema" in checkpoint.kinds else "model"
+    checkpoint.verify([])  # The tokenizer's files
+    _check_tensors(checkpoint.path, checkpoint.shapes(kind), weight_shapes(checkpoint.architecture))
+    return Weights(
+        checkpoint.path,
+        checkpoint.architecture,
+        Tokenizer.load(checkpoint.path),
+        provenance(checkpoint, kind),
+        partial(checkpoint.read, kind),
+        partial(checkpoint.verify, [kind]),
+    )
+
+
+def stored_layout(architecture: Architecture, model_type: str) -> Layout:
+    if model_type in FAMILY:
+        return llama_layout(architecture)
+    return {name: {f"network.{name}": shape} for name, shape in weight_shapes(architecture).items()}
+
+
+def llama_architecture(name: object, config: Mapping[str, Any], eot_id: int) -> Architecture:
+    try:
+        return from_llama(config, eot_id)
+    except (ValueError, KeyError) as error:
+        reason = f"its {CONFIG} lacks {error}" if isinstance(error, KeyError) else error
+        raise UserError(f"{name} does not fit megadiff's network: {reason}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"cannot read {path} ({error}); restore it from a copy") from None
+
+
+def _open_folder(path: Path) -> Weights:
+    config = read_json(path / CONFIG)
+    ours = config.get("megadiff", {})
+    if ours.get("version", 0) > EXPORT_VERSION:
+        raise UserError(
+            f"{path} has export format {ours['version']}, and this megadiff reads up to "
+            f"{EXPORT_VERSION}; upgrade megadiff"
+        )
+    tokenizer = Tokenizer.load(path)
+    if ours:
+        architecture = Architecture.from_dict(ours["architecture"])
+    else:
+        architecture = llama_architecture(path, config, tokenizer.eot_id)
+    layout = stored_layout(architecture, config["model_type"])
+    files, shapes = _find_tensors(path)
+    wanted = {key: shape for parts in layout.values() for key, shape in parts.items()}
+    _check_tensors(path, shapes, wanted)
+
+    def stored(key: str) -> Tensor:
+        with safe_open(files[key], "pt") as tensors:
+            return tensors.get_tensor(key)
+
+    def read(name: str) -> Tensor:
+        return torch.cat([stored(key) for key in layout[name]])  # A copy, free of the file
+
+    return Weights(path, architecture, tokenizer, ours.get("provenance", {}), read)
+
+
+def _find_tensors(path: Path) -> tuple[dict[str, Path], Shapes]:
+    names = read_json(path / INDEX)["weight_map"].values() if (path / INDEX).exists() else []
+    files, shapes = {}, {}
+    for file in (path / name for name in set(names) or [SINGLE_FILE]):
+        try:
+            with safe_open(file, "pt") as tensors:
+                for key in tensors.keys():  # noqa: SIM118 (not a dict)
+                    if not key.endswith("rotary_emb.inv_freq"):  # A table that old Llamas store
+                        files[key], shapes[key] = file, tuple(tensors.get_slice(key).get_shape())
+        except (SafetensorError, FileNotFoundError) as error:
+            raise UserError(
+                f"cannot read {file} ({error}); the weights must be there, as safetensors"
+            ) from None
+    return files, shapes
+
+
+def _check_tensors(path: Path, found: Shapes, wanted: Shapes) -> None:
+    for name in sorted(found.keys() | wanted.keys()):
+        if found.get(name) == wanted.get(name):
+            continue
+        if name not in found:
+            problem = f"lacks the tensor {name}"
+        elif name not in wanted:
+            problem = f"has an extra tensor, {name}"
+        else:
+            problem = f"has {name} as {list(found[name])} instead of {list(wanted[name])}"
+        raise UserError(f"{path} {problem}, so it does not match its own config; use another copy")
