@@ -82,6 +82,14 @@ def megadiff_prepare(path, tokenizer, scratch):
     return prepare([path], scratch, tokenizer=str(tokenizer)).tokens
 
 
+def megadiff_prepare_plain(*arguments):
+    """As for a tokenizer that cannot be applied word by word."""
+    from megadiff.data import encoder
+
+    encoder.WORDS_FROM_BYTES = float("inf")
+    return megadiff_prepare(*arguments)
+
+
 def compare_prepare(args, scratch):
     from megadiff.data.inputs import find_inputs
     from megadiff.data.readers import Reader, ReadOptions
@@ -95,6 +103,7 @@ def compare_prepare(args, scratch):
         bare_tokenizers: ["tokenizers"],
         datasets_map: ["tokenizers", "datasets"],
         megadiff_prepare: ["megadiff.data.prepare", "pyarrow.compute", "fsspec"],
+        megadiff_prepare_plain: ["megadiff.data.prepare", "fsspec"],
     }
     if not importlib.util.find_spec("datasets"):
         del contenders[datasets_map]

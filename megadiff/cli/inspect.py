@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> Result:
 
 
 def summarize(manifest: "Manifest", label: str) -> Result:
-    unit = "pairs" if manifest.kind == "pairs" else "documents"
+    unit = ("pair" if manifest.kind == "pairs" else "document") + "s" * (manifest.documents != 1)
     data: dict[str, Any] = {
         "path": label,
         "documents": manifest.documents,

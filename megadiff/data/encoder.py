@@ -14,16 +14,17 @@ from megadiff.data.words import WordEncoder, splits_into_words
 
 BATCH_BYTES = 2**22
 WORDS_FROM_BYTES = 2**18  # Less text does not repay the import of pyarrow.
+_CALL_BYTES = 2**16  # The library's results are bulky, and are unpacked under the GIL.
 _RECORD_COST = 64  # Keeps a batch of tiny records small too.
 _ANCHOR = "a"
 
 
-def batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
+def batches(passages: Iterable[Passage], limit: int | None = None) -> Iterator[list[Passage]]:
     batch, size = [], 0
     for passage in passages:
         batch.append(passage)
         size += len(passage.text) + len(passage.prompt or b"") + _RECORD_COST
-        if size >= BATCH_BYTES:
+        if size >= (limit or BATCH_BYTES):
             yield batch
             batch, size = [], 0
     if batch:
@@ -61,6 +62,10 @@ class Encoder:
         utf8 = [piece.text for piece in pieces]
         if sum(map(len, utf8)) >= WORDS_FROM_BYTES and self._words and (found := self._words(utf8)):
             return found
+        tokens, lengths = zip(*map(self._encode_whole, batches(pieces, _CALL_BYTES)), strict=True)
+        return np.concatenate(tokens), np.concatenate(lengths)
+
+    def _encode_whole(self, pieces: Sequence[Passage]) -> tuple[np.ndarray, np.ndarray]:
         # Many tokenizers mark the start of a text, so a continuation is given something to follow.
         texts = [_ANCHOR * (not piece.first) + piece.text.decode() for piece in pieces]
         rows = self.tokenizer.encode_batch(texts)

@@ -143,8 +143,8 @@ def _decode(stream: IO[bytes], encoding: str) -> IO[str]:
 
 def _undecodable(encoding: str) -> str:
     return (
-        f"is not {encoding} text; name the file's encoding, as in --encoding cp1252 or "
-        "--encoding utf-16, or convert the file"
+        f"is not {encoding} text, or holds a NUL; name the file's encoding, as in "
+        "--encoding cp1252 or --encoding utf-16, or convert the file"
     )
 
 

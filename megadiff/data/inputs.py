@@ -77,7 +77,7 @@ def find_inputs(locations: Sequence[str | Path], exclude: Path | None = None) ->
             for entry in sorted(fs.ls(info["name"], detail=True), key=lambda entry: entry["name"]):
                 if PurePosixPath(entry["name"]).name.startswith("."):
                     hidden += 1
-                else:
+                elif entry["name"] != f"{info['name']}/":  # Buckets may list a folder's marker.
                     yield from walk(fs, entry)
 
     for location in map(str, locations):

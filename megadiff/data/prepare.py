@@ -86,6 +86,8 @@ def prepare(
         return None
     manifest = assemble(writer, receipt, max_val_tokens)
     publish(manifest, chosen, out)
+    if val_fraction != 0 and not manifest.validation:
+        announce("Too few distinct documents to hold any out; raise --val-fraction to get a split")
     return manifest
 
 

@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
+from megadiff.data import passages
 from megadiff.data.formats import RECORD_FORMATS, BadRecord, Record, field_text, text_chunks
 from megadiff.data.inputs import InputFile
 from megadiff.data.manifest import Skipped
-from megadiff.data.passages import Passage, cut
+from megadiff.data.passages import Passage
 from megadiff.data.storage import without_secrets
 from megadiff.errors import UserError
 
@@ -95,16 +96,18 @@ class Reader:
     def _record(self, record: Record | BadRecord) -> Iterable[Passage]:
         if isinstance(record, BadRecord):
             raise record
-        *prompt, text = (field_text(record, field) for field in self.options.fields)
-        if prompt and text.strip():
-            return [Passage(text.encode(), prompt=prompt[0].encode())]
+        fields = self.options.fields
+        prompt = field_text(record, fields[0]).encode() if self.options.pairs else None
+        text = field_text(record, fields[-1])
+        if (prompt is not None or len(text) <= passages.PASSAGE_CHARS) and text.strip():
+            return [Passage(text.encode(), True, True, prompt)]
         return self._document([text])
 
     def _document(self, chunks: Iterable[str]) -> Iterator[Passage]:
-        passages = cut(chunks)
-        if first := next(passages, None):
+        pieces = passages.cut(chunks)
+        if first := next(pieces, None):
             yield first
-            yield from passages
+            yield from pieces
         else:
             self.skipped.empty += 1
 

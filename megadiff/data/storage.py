@@ -102,7 +102,8 @@ class RemoteFolder:
             except FileNotFoundError:
                 raise FileNotFoundError(f"{self.label}/{name} does not exist") from None
             except Exception as error:  # Each back end has errors of its own.
-                problem = without_secrets(f"cannot read {self.label}/{name}: {error!s:.200}")
+                reason = str(error) or type(error).__name__
+                problem = without_secrets(f"cannot read {self.label}/{name}: {reason}")
                 refused = isinstance(error, PermissionError)
                 if refused or getattr(error, "status", None) in (401, 403):
                     raise UserError(f"{problem}; check the credentials") from None
