@@ -4,6 +4,11 @@ import os
 from pathlib import Path
 
 
+def staging_path(path: Path) -> Path:
+    """Where `path` lies while it is incomplete."""
+    return path.with_name(f".{path.name}.partial")
+
+
 def sync(path: Path) -> None:
     """Flush a file's bytes, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -14,7 +19,7 @@ def sync(path: Path) -> None:
 
 
 def replace_text(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.partial")
+    draft = staging_path(path)
     draft.write_text(text, encoding="utf-8")
     sync(draft)
     draft.replace(path)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 FORMAT = "megadiff-checkpoint"
 VERSION = 1
 MANIFEST = "checkpoint.json"
+KEEP = "KEEP"  # An empty file: a checkpoint that holds one is never deleted.
 
 
 class DamagedCheckpoint(UserError):

@@ -11,8 +11,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from megadiff.checkpoint.durable import sync
+from megadiff.checkpoint.durable import staging_path, sync
 from megadiff.checkpoint.manifest import (
+    KEEP,
     MANIFEST,
     FileRecord,
     Manifest,
@@ -32,10 +33,6 @@ class Share(NamedTuple):
 
     files: list[FileRecord]
     shapes: dict[str, dict[str, list[int]]]
-
-
-def staging_path(path: Path) -> Path:
-    return path.with_name(f".{path.name}.partial")
 
 
 def write_share(path: Path, rank: int, pieces: Iterable[Piece]) -> Share:
@@ -79,7 +76,8 @@ def commit(
     _check_tiling(files, shapes)
     if tokenizer is not None:
         tokenizer.save(staging)
-    files += map(_record, sorted(p for p in staging.iterdir() if p.suffix != ".safetensors"))
+    others = [p for p in staging.iterdir() if p.suffix != ".safetensors" and p.name != KEEP]
+    files += map(_record, sorted(others))
     manifest = Manifest(step, architecture.to_dict(), config, progress, shapes, files)
     (staging / MANIFEST).write_text(manifest.dumps(), encoding="utf-8")
     sync(staging / MANIFEST)

@@ -1,0 +1,161 @@
+#!/usr/bin/env python3
+"""Run `megadiff train` under torchrun. Start it once on every node:
+
+    python launch/multinode.py --nodes 2 --node-rank 0 --master node0:29400 CONFIG [key=value ...]
+
+It refuses a bad job before any rank starts, restarts the ranks when one dies, and turns SIGTERM,
+SIGUSR1 and Ctrl-C into a stop that may take as long as the save needs.
+"""
+
+import argparse
+import contextlib
+import os
+import signal
+import socket
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+
+from megadiff.cli.common import add_config_arguments, positive_int
+from megadiff.errors import UserError
+from megadiff.training.stopping import SIGNALS
+
+REFUSED = 2  # The exit status of a job that a restart would not help.
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add_config_arguments(parser)
+    parser.add_argument("--nodes", type=positive_int, default=1)
+    parser.add_argument("--node-rank", type=int, default=os.environ.get("SLURM_NODEID"))
+    parser.add_argument("--master", metavar="HOST:PORT", help="node 0, and a free port on it")
+    parser.add_argument("--per-node", type=positive_int, help="ranks a node (default: its GPUs)")
+    parser.add_argument("--max-restarts", type=int, default=3)
+    parser.add_argument("--check", action="store_true", help="only print a free port and run.dir")
+    args = parser.parse_intermixed_args()
+    if args.nodes == 1:
+        args.node_rank, args.master = 0, args.master or f"127.0.0.1:{free_port()}"
+    elif not args.check:
+        if args.node_rank not in range(args.nodes):
+            parser.error(f"give each node its own --node-rank, from 0 to {args.nodes - 1}")
+        if not (args.master or "").rpartition(":")[2].isdecimal():
+            parser.error("give every node the same --master HOST:PORT")
+    return args
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return probe.getsockname()[1]
+
+
+def count_gpus() -> int:
+    import torch
+
+    if not torch.cuda.device_count():
+        print("megadiff launch: this node shows no GPU, so the CPU will train", file=sys.stderr)
+    return torch.cuda.device_count()
+
+
+def check(args: argparse.Namespace) -> Path:
+    from megadiff.config.layout import working_world_sizes
+    from megadiff.config.loading import load_config
+    from megadiff.training.claim import Claim
+    from megadiff.training.preflight import preflight
+
+    config = load_config(args.config, args.overrides)
+    args.per_node = per_node = args.per_node or count_gpus() or 1
+    counts = [size // per_node for size in working_world_sizes(config) if size % per_node == 0]
+    if counts and args.nodes not in counts and not config.train.init_from:
+        raise UserError(
+            f"{args.nodes} nodes of {per_node} ranks cannot share train.global_batch_size="
+            f"{config.train.global_batch_size} at parallel.tensor={config.parallel.tensor} and "
+            f"parallel.context={config.parallel.context}. "
+            f"Node counts that work: {', '.join(map(str, counts))}"
+        )
+    run_dir = preflight(config, args.nodes * per_node).folder.path
+    if not args.node_rank:
+        Claim(run_dir).release()
+    return run_dir
+
+
+def relay_stop() -> None:
+    """torchrun would kill the ranks 30 s after a signal, so it never sees one."""
+    signal.sigwait(SIGNALS)
+    print("megadiff launch: stopping at the next safe point", file=sys.stderr)
+    request = signal.SIGUSR1
+    while True:  # Repeated, for the ranks that have yet to start.
+        for rank in psutil.Process().children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                rank.send_signal(request)
+        if request == signal.SIGKILL:
+            os._exit(130)
+        if (again := signal.sigtimedwait(SIGNALS, 1.0)) and again.si_signo == signal.SIGINT:
+            request = signal.SIGKILL
+
+
+def own_address(args: argparse.Namespace) -> str:
+    """An address of this node that the others can reach: host names often are not."""
+    host, _, port = args.master.rpartition(":")
+    if args.node_rank == 0:
+        return host
+    family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as route:
+        route.connect(address)  # UDP: this picks the route and sends nothing.
+        return route.getsockname()[0]
+
+
+def torchrun(args: argparse.Namespace) -> None:
+    # Compile caches on a shared file system corrupt each other.
+    cache = Path(os.environ.get("SLURM_TMPDIR", "/tmp"), f"megadiff-cache-{os.getuid()}")
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache / "inductor"))
+    os.environ.setdefault("TRITON_CACHE_DIR", str(cache / "triton"))
+    # A store for each attempt, or a restart would read the addresses of dead ranks.
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+
+    from torch.distributed import DistError, run
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.elastic.rendezvous import RendezvousError
+
+    options = [
+        f"--nnodes={args.nodes}",
+        f"--nproc-per-node={args.per_node}",
+        f"--max-restarts={args.max_restarts}",
+        "--rdzv-backend=c10d",
+        "--rdzv-id=megadiff",
+        f"--rdzv-endpoint={args.master}",
+        f"--rdzv-conf=is_host={args.node_rank == 0},read_timeout=300",
+        f"--local-addr={own_address(args)}",
+        "--signals-to-handle=SIGQUIT",
+    ]
+    command = ["-m", "megadiff", "train", str(args.config), *args.overrides]
+    threading.Thread(target=relay_stop, daemon=True).start()
+    try:
+        run.run(run.parse_args(options + command))
+    except ChildFailedError:
+        sys.exit("megadiff launch: the ranks keep failing; their messages are above")
+    except (RendezvousError, DistError) as error:
+        sys.exit(f"megadiff launch: cannot meet the other nodes at {args.master}: {error}")
+
+
+def main() -> None:
+    # Every thread and rank inherits the mask, so an early signal waits until it can be handled.
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    args = parse()
+    try:
+        run_dir = check(args)
+        if args.check:
+            print(free_port(), run_dir)
+        else:
+            torchrun(args)
+    except (UserError, OSError) as error:
+        print(f"megadiff launch: {error}", file=sys.stderr)
+        sys.exit(REFUSED)
+
+
+if __name__ == "__main__":
+    main()

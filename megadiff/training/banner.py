@@ -1,0 +1,29 @@
+"""What a run says before it starts."""
+
+from collections.abc import Iterator
+
+from megadiff.config.cost import parameters
+from megadiff.config.memory import memory_per_rank
+from megadiff.parallel.ranks import Ranks
+from megadiff.training.meter import device_bytes, device_name
+from megadiff.training.preflight import Job
+
+
+def banner(job: Job, ranks: Ranks) -> Iterator[str]:
+    train, seq_len = job.config.train, job.config.model.seq_len
+    yield (
+        f"Training {parameters(job.architecture):,} parameters for {train.steps:,} steps of "
+        f"{train.global_batch_size} × {seq_len} tokens, in {job.folder.path}"
+    )
+    if job.corpus and train.steps:
+        for name, epochs in job.corpus.epochs(
+            train.steps * train.global_batch_size, seq_len
+        ).items():
+            yield f"That is {epochs:,.2f} epochs of {name}"
+    needed = sum(memory_per_rank(job.config, job.architecture, ranks.layout).values())
+    if train.steps and needed > (room := device_bytes(ranks.device)):
+        yield (
+            f"Warning: this will not fit. A rank needs about {needed / 2**30:,.1f} GiB, and has "
+            f"{room / 2**30:,.1f} GiB ({device_name(ranks.device)}). Lower train.micro_batch_size "
+            "or set train.recompute=true; `megadiff plan` lists the layouts that fit"
+        )

@@ -1,0 +1,106 @@
+"""Checks of an installation and, with several ranks, of the machines and their network."""
+
+import socket
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megadiff.config.loading import config_from_dict
+from megadiff.config.schema import Config
+from megadiff.errors import UserError
+from megadiff.kernels.backends import attention_backend
+from megadiff.kernels.check import check_attention
+from megadiff.parallel.ranks import Ranks
+from megadiff.training.changes import describe, differences
+from megadiff.training.meter import device_bytes, device_name
+from megadiff.training.provenance import versions
+from megadiff.training.team import Team
+
+SLOW = 0.8  # Of the median rank's speed.
+_BACK_ENDS = {"cuda": ("flex", "flash_attn", "torch_flash", "triton"), "cpu": ("cpu_tiles",)}
+
+
+def examine(world_size: int) -> dict[str, Any]:
+    """Collective. `problems` lists what would stop or slow a run."""
+    config = config_from_dict({"train": {"global_batch_size": world_size}})
+    with Ranks.start(config, timeout_s=300) as ranks:
+        team, device = Team(ranks), ranks.device
+        members = team.each(
+            lambda: {
+                "host": socket.gethostname(),
+                "device": device_name(device),
+                "memory_bytes": device_bytes(device),
+                "versions": versions(),
+                "attention": {name: _try(config, name, device) for name in _BACK_ENDS[device.type]},
+            }
+        )
+        for member, tflops in zip(members, team.each(lambda: _tflops(device)), strict=True):
+            member["tflops"] = tflops
+        bandwidth = _bus_bandwidth(ranks) if world_size > 1 else {}
+        return {
+            "versions": members[0]["versions"],
+            "collectives": dist.get_backend(),
+            "bus_gb_per_s": bandwidth,
+            "ranks": members,
+            "problems": find_problems(members),
+        }
+
+
+def find_problems(members: list[dict[str, Any]]) -> list[str]:
+    problems, median = [], statistics.median(member["tflops"] for member in members)
+    for rank, member in enumerate(members):
+        who = f"rank {rank} on {member['host']}"
+        if changed := differences(members[0]["versions"], member["versions"]):
+            problems.append(f"{who} has other versions than rank 0 ({describe(changed)})")
+        if member["tflops"] < SLOW * median:
+            problems.append(f"{who} is slow: {member['tflops'] / median:.0%} of the median rank")
+        if (default := next(iter(member["attention"].values()))) != "ok":
+            problems.append(f"{who} cannot run the default attention: {default}")
+    return problems
+
+
+def _try(config: Config, name: str, device: torch.device) -> str:
+    architecture = config.architecture(vocab_size=256, eot_id=0)
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    try:
+        backend = attention_backend(name, architecture, device, dtype)
+        check_attention(backend, architecture, device, dtype)
+    except UserError as error:
+        return str(error)
+    except Exception as error:  # A broken compiler or driver is what the doctor is for.
+        return f"{type(error).__name__}: {error!s:.200}"
+    return "ok"
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    times = []
+    for _ in range(7):
+        started = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[2:])
+
+
+def _tflops(device: torch.device) -> float:
+    size, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (768, torch.float32)
+    matrix = torch.randn(size, size, dtype=dtype, device=device)
+    return 2 * size**3 / _seconds(lambda: matrix @ matrix, device) / 1e12
+
+
+def _bus_bandwidth(ranks: Ranks) -> dict[str, float]:
+    """In nccl-tests' convention, which does not depend on the number of ranks."""
+    count, device = ranks.world_size, ranks.device
+    share = torch.zeros(2 ** (26 if device.type == "cuda" else 20) // count, device=device)
+    whole = share.repeat(count)
+    moved = whole.nbytes * (count - 1) / count / 1e9
+    return {
+        "all_reduce": 2 * moved / _seconds(lambda: dist.all_reduce(whole), device),
+        "all_gather": moved
+        / _seconds(lambda: dist.all_gather(list(whole.chunk(count)), share), device),
+    }

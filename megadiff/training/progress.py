@@ -1,0 +1,41 @@
+"""Where a run stands: all that a checkpoint holds besides tensors and the config."""
+
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Self
+
+
+@dataclass
+class Health:
+    """What the divergence guard remembers."""
+
+    mean_loss: float = 0.0
+    losses_seen: int = 0
+    limit: float = 0.0  # A higher loss is a bad step.
+    bad_steps: int = 0  # in a row
+    nonfinite_steps: int = 0  # in a row
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    samples: int = 0  # The data cursor.
+    tokens: int = 0
+    updates: int = 0  # The steps that were applied.
+    seconds: float = 0.0
+    loss: float | None = None
+    validation: dict[str, float | None] = field(default_factory=dict)
+    health: Health = field(default_factory=Health)
+    rollbacks: int = 0  # How many of the recorded rollbacks lie behind this state.
+    changes: list[dict[str, Any]] = field(default_factory=list)
+
+    data: dict[str, Any] | None = None  # The corpus's identity.
+    adopted: dict[str, list[Any]] = field(default_factory=dict)  # key: [asked, train.init_from's]
+    code: dict[str, Any] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> Self:
+        known = {key.name: saved[key.name] for key in fields(cls) if key.name in saved}
+        return cls(**known | {"health": Health(**saved.get("health", {}))})

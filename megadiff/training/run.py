@@ -1,0 +1,78 @@
+"""`train`: the entry that the command, the demo and Python callers share."""
+
+import contextlib
+import gc
+import os
+import sys
+from typing import Any
+
+from megadiff.checkpoint.manifest import checkpoint_path
+from megadiff.config.schema import Config
+from megadiff.errors import UserError
+from megadiff.training.claim import Claim
+from megadiff.training.folder import SharedError
+from megadiff.training.preflight import Job, preflight
+from megadiff.training.stopping import StopRequest, stop_on_signals
+from megadiff.training.watchdog import Watchdog
+
+
+def train(config: Config, stop: StopRequest | None = None) -> dict[str, Any]:
+    """Train, or go on training, in `run.dir`. Under torchrun, every rank calls it.
+
+    The result's `state` is finished, paused (`train.stop_after`), interrupted or out_of_time.
+    """
+    with contextlib.ExitStack() as stack:
+        stop = stop or stack.enter_context(stop_on_signals())
+        rank, world_size = _place()
+        try:
+            job = preflight(config, world_size)
+        except UserError as error:
+            raise SharedError(str(error)) from None
+        claim = refusal = None
+        if rank == 0:
+            try:
+                claim = Claim(job.folder.path)
+                stack.callback(claim.release)
+            except (UserError, OSError) as error:
+                if world_size == 1:
+                    raise
+                refusal = str(error)  # The other ranks must hear of it, or they would wait.
+        stack.callback(gc.unfreeze)
+        watchdog = stack.enter_context(Watchdog(config.guard.timeout_s, stop))
+        return _run(job, claim, refusal, watchdog)
+
+
+def _run(job: Job, claim: Claim | None, refusal: str | None, watchdog: Watchdog) -> dict[str, Any]:
+    from megadiff.parallel.ranks import Ranks
+    from megadiff.training.loop import Loop
+    from megadiff.training.team import Team
+    from megadiff.training.tracking import Tracker
+
+    # The collectives outwait the watchdog, which says more about what went wrong.
+    with Ranks.start(job.config, 2 * job.config.guard.timeout_s + 60) as ranks:
+        team = Team(ranks)
+        if refused := team.first(lambda: refusal):
+            raise SharedError(refused)
+        with Tracker(job, claim) as tracker:
+            loop = Loop(job, ranks, team, tracker, watchdog)
+            state = loop.run()
+            team.first(lambda: tracker.end(state))
+            watchdog.enter("the last update of MLflow")
+    progress, saved = loop.progress, loop.saver.last_step
+    return {
+        "state": state,
+        "step": progress.step,
+        "tokens": progress.tokens,
+        "loss": progress.loss,
+        "validation": progress.validation,
+        "checkpoint": None if saved is None else str(checkpoint_path(job.folder.path, saved)),
+        "run_dir": str(job.folder.path),
+    }
+
+
+def _place() -> tuple[int, int]:
+    """The rank and the world size, without importing torch."""
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

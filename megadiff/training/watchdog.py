@@ -1,0 +1,69 @@
+"""Ends a rank that is stuck or orphaned, so that torchrun or Slurm can restart the job."""
+
+import faulthandler
+import os
+import sys
+import threading
+import time
+import traceback
+from typing import Self
+
+from megadiff.training.stopping import StopRequest
+
+START_UP = "start-up"
+
+
+class Watchdog:
+    def __init__(self, timeout_s: float, stop: StopRequest) -> None:
+        self._timeout, self.stop = timeout_s, stop
+        self._tick = min(1.0, timeout_s / 10)
+        self._phase, self._idle = START_UP, 0.0
+        self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="megadiff-watchdog", daemon=True)
+
+    def __enter__(self) -> Self:
+        if not faulthandler.is_enabled():
+            faulthandler.enable(2)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
+        faulthandler.cancel_dump_traceback_later()
+
+    def enter(self, phase: str) -> None:
+        """Each phase has the whole time-out."""
+        self._phase, self._idle = phase, 0.0
+
+    def _watch(self) -> None:
+        while not self._done.wait(self._tick):
+            # If something hangs with the GIL held, this thread stops too, and C takes over.
+            faulthandler.dump_traceback_later(self._timeout, exit=True, file=2)
+            self._idle += self._tick  # Ticks, not a clock: a suspended job is not a stuck one.
+            if self._idle > self._timeout:
+                self._end(
+                    f"made no progress in {self._phase} for guard.timeout_s={self._timeout:g}; "
+                    f"raise that if the work is only slow. Its threads:\n{_stacks()}"
+                )
+            if self._launcher not in (None, os.getppid()):
+                if self._phase == START_UP:
+                    self._end("has lost its torchrun")
+                self.stop.interrupted = True
+
+    def _end(self, problem: str) -> None:
+        try:
+            os.write(2, f"megadiff train: rank {os.environ.get('RANK', 0)} {problem}\n".encode())
+            time.sleep(3 * self._tick)  # The stuck rank may be the last to report.
+        finally:
+            os._exit(1)
+
+
+def _stacks() -> str:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    return "".join(
+        f"{names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
+        for ident, frame in sys._current_frames().items()
+        if ident != threading.get_ident()
+    )

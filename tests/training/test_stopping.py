@@ -1,0 +1,72 @@
+import json
+import os
+import re
+import signal
+import time
+
+import pytest
+
+from megadiff.training.stopping import EXIT_S, Stop, StopRequest
+from tests.training.faults import Before, Signal, hang
+
+LEARNER = "megadiff.training.learner:Learner"
+
+
+@pytest.mark.parametrize(
+    ("target", "nth", "number", "step"),
+    [
+        ("megadiff.training.run:preflight", 1, signal.SIGTERM, 0),
+        (f"{LEARNER}.initialise", 1, signal.SIGUSR1, 0),
+        (f"{LEARNER}.step", 3, signal.SIGINT, 3),
+        (f"{LEARNER}.snapshot", 1, signal.SIGUSR1, 5),
+        (f"{LEARNER}.validate", 1, signal.SIGTERM, 6),
+    ],
+)
+def test_a_signal_to_one_rank_stops_all_with_progress_saved(
+    run, unbroken, target, nth, number, step
+):
+    fault = Before(target, nth, Signal(number), rank=1)
+    result = run.train(ranks=2, fault=fault)
+    assert (result["state"], result["step"]) == ("interrupted", step)
+    assert (result["checkpoint"] or "0").endswith(str(step))
+    assert json.loads((run.dir / "status.json").read_text())["state"] == "interrupted"
+    assert run.curve == unbroken(2).curve[:step]
+
+
+def test_the_deadline_leaves_time_for_the_save(monkeypatch):
+    monkeypatch.setenv("MEGADIFF_DEADLINE", str(time.time() + EXIT_S + 100))
+    assert StopRequest().reason(seconds_needed=50) == Stop.NO
+    assert StopRequest().reason(seconds_needed=150) == Stop.OUT_OF_TIME
+
+
+def skip_an_hour():
+    now = time.time
+    time.time = lambda: now() + 3600
+
+
+class Allocation(Before):
+    def install(self):
+        os.environ["MEGADIFF_DEADLINE"] = str(time.time() + 3600)
+        super().install()
+
+
+def test_a_run_saves_and_stops_at_the_end_of_its_allocation(run):
+    result = run.train(fault=Allocation(f"{LEARNER}.step", 3, skip_an_hour))
+    assert (result["state"], run.checkpoints) == ("out_of_time", ["3"])
+
+
+class Heard(Before):
+    """Standard error goes to a file, since the rank will not return."""
+
+    def install(self):
+        os.dup2(os.open(self.file, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+        super().install()
+
+
+def test_a_stuck_rank_ends_the_job_with_its_stack(run, tmp_path):
+    fault = Heard(f"{LEARNER}.step", 6, hang, rank=1)
+    fault.file = tmp_path / "stderr"
+    with pytest.raises(AssertionError):
+        run.train("guard.timeout_s=3", ranks=2, fault=fault)
+    report = re.search(r"rank 1 made no progress in step 6.*", fault.file.read_text(), re.DOTALL)
+    assert "in hang" in report[0] and run.checkpoints == ["4"]
