@@ -1,19 +1,35 @@
 """The sections that decide how a step is computed: precision, kernels and the layout."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
+from megadiff.config.architecture import require
 from megadiff.config.section import Section
 
 
 class PrecisionConfig(Section):
     dtype: Literal["bf16", "fp32"] = "bf16"
     fp8: Literal["none", "transformer_engine", "torchao"] = "none"
+    fp8_recipe: Literal["current", "rowwise", "block", "mxfp8"] = "current"
+
+    @model_validator(mode="after")
+    def _check_fp8(self) -> Self:
+        require(
+            self.fp8 == "none" or self.dtype == "bf16",
+            f"precision.fp8={self.fp8} needs precision.dtype=bf16",
+        )
+        library = "torchao" if self.fp8_recipe == "rowwise" else "transformer_engine"
+        require(
+            self.fp8_recipe == "current" or self.fp8 == library,
+            f"precision.fp8_recipe={self.fp8_recipe} needs precision.fp8={library}",
+        )
+        return self
 
 
 class KernelsConfig(Section):
-    attention: Literal["auto", "flex", "cpu_tiles"] = "auto"
+    attention: Literal["auto", "flex", "flash_attn", "torch_flash", "triton", "cpu_tiles"] = "auto"
+    head: Literal["torch", "triton"] = "torch"
 
 
 class ParallelConfig(Section):

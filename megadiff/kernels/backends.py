@@ -1,14 +1,84 @@
-"""Choosing an attention back end."""
+"""Choosing kernels. One that is absent or does not suit is an error, never a fallback."""
+
+from importlib import import_module
+from types import ModuleType
 
 import torch
 
-from megadiff.config.architecture import Architecture
+from megadiff.config.architecture import Architecture, ModelSettings
+from megadiff.errors import UserError
+from megadiff.kernels import head
 from megadiff.kernels.attention import Attention
+from megadiff.kernels.compiling import Exponentiate, compiled_for_any_rows
+from megadiff.kernels.flash import FlashAttn, TorchFlash
+from megadiff.kernels.flex import Flex
 from megadiff.kernels.tiles import CpuTiles
+
+AMPERE = (8, 0)
 
 
 def attention_backend(
     name: str, architecture: Architecture, device: torch.device, dtype: torch.dtype
 ) -> type[Attention]:
     """The back end that `kernels.attention` names, or why it cannot run this model here."""
-    return CpuTiles
+    if name == "auto":
+        name = "flex" if device.type == "cuda" else "cpu_tiles"
+    choice = f"kernels.attention={name}"
+    if need := unmet_need(name, architecture.model, dtype):
+        other = "" if name == "flex" else ", or set kernels.attention=auto"
+        raise UserError(f"{choice} needs {need}; change that{other}")
+    if name == "cpu_tiles":
+        if device.type != "cpu":
+            raise UserError(f"{choice} runs on a CPU only; set kernels.attention=auto")
+        return CpuTiles
+    require_gpu(choice, device, (7, 0) if name == "flex" else AMPERE, "kernels.attention=auto")
+    if name == "triton":
+        require_package(choice, "triton", "pip install triton")
+        return import_module("megadiff.kernels.triton_attention").TritonAttention
+    if name == "flash_attn":
+        install = 'pip install --no-build-isolation ".[flash-attn]"'
+        require_package(choice, "flash_attn.flash_attn_interface", install)
+    return {"flex": Flex, "flash_attn": FlashAttn, "torch_flash": TorchFlash}[name]
+
+
+def unmet_need(name: str, model: ModelSettings, dtype: torch.dtype) -> str | None:
+    """What this attention back end needs of a model, on any device, that this one lacks."""
+    needs = {}
+    if name == "flex":
+        needs["model.head_dim of at least 16"] = model.head_dim >= 16
+    elif name != "cpu_tiles":
+        needs["precision.dtype=bf16"] = dtype == torch.bfloat16
+        needs["model.positions=rope"] = model.positions == "rope"
+        if name == "triton":
+            needs["model.attention=gqa"] = model.attention == "gqa"
+            needs["model.head_dim of 16, 32, 64 or 128"] = model.head_dim in (16, 32, 64, 128)
+        else:
+            fits = model.key_dim % 8 == 0 and model.key_dim <= 256
+            needs["model.head_dim (with MLA's RoPE key) in multiples of 8 up to 256"] = fits
+    return next((need for need, met in needs.items() if not met), None)
+
+
+def head_kernel(name: str, device: torch.device, compiles: bool) -> Exponentiate:
+    """The `Head.exponentiate_` that `kernels.head` names."""
+    if name == "triton":
+        require_gpu("kernels.head=triton", device, AMPERE, "kernels.head=torch")
+        require_package("kernels.head=triton", "triton", "pip install triton")
+        return import_module("megadiff.kernels.triton_head").exponentiate_
+    return compiled_for_any_rows(head.exponentiate_) if compiles else head.exponentiate_
+
+
+def require_gpu(choice: str, device: torch.device, oldest: tuple[int, int], mend: str) -> None:
+    if device.type != "cuda":
+        raise UserError(f"{choice} needs a CUDA GPU, and this run is on a CPU; set {mend}")
+    if (found := torch.cuda.get_device_capability(device)) < oldest:
+        raise UserError(
+            f"{choice} needs compute capability {oldest[0]}.{oldest[1]}, and "
+            f"{torch.cuda.get_device_name(device)} has {found[0]}.{found[1]}; set {mend}"
+        )
+
+
+def require_package(choice: str, module: str, install: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except (ImportError, OSError, RuntimeError) as error:  # The last two: a broken binary
+        raise UserError(f"{choice} cannot import {module} ({error}); run `{install}`") from error

@@ -1,7 +1,6 @@
 """From a config to this rank's network and the kernels that run it."""
 
 import dataclasses
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,12 +8,18 @@ import torch
 
 from megadiff.config.architecture import Architecture
 from megadiff.config.schema import Config
-from megadiff.kernels.backends import attention_backend
+from megadiff.kernels.backends import attention_backend, head_kernel
+from megadiff.kernels.check import check_attention
+from megadiff.kernels.compiling import compiled
 from megadiff.kernels.precision import DTYPES, activation_dtype
 from megadiff.model.network import Network
+from megadiff.parallel.fp8_torchao import TorchaoLayers
 from megadiff.parallel.layers import ShardedLayers
 from megadiff.parallel.placement import ShardedPlacement
 from megadiff.parallel.ranks import Ranks
+from megadiff.parallel.transformer_engine import TransformerEngineLayers
+
+_FP8 = {"torchao": TorchaoLayers, "transformer_engine": TransformerEngineLayers}
 
 
 def compiles(config: Config, ranks: Ranks) -> bool:
@@ -24,7 +29,11 @@ def compiles(config: Config, ranks: Ranks) -> bool:
 def build_layers(config: Config, ranks: Ranks) -> ShardedLayers:
     weights = DTYPES[config.precision.dtype]
     activations = activation_dtype(weights, ranks.device)
-    return ShardedLayers(ranks, config.parallel.sequence, weights, activations)
+    if config.precision.fp8 == "none":
+        return ShardedLayers(ranks, config.parallel.sequence, weights, activations)
+    layers = _FP8[config.precision.fp8](config, ranks, activations)
+    layers.check()
+    return layers
 
 
 def build_network(
@@ -37,8 +46,8 @@ def build_network(
     for block in network.blocks:
         if compiles(config, ranks):
             # The embedding stays eager: its compiled backward pass differs from run to run.
-            block.before_attention = _compiled(block.before_attention)
-            block.after_attention = _compiled(block.after_attention)
+            block.before_attention = compiled(block.before_attention)
+            block.after_attention = compiled(block.after_attention)
         if config.train.recompute:
             block.forward = partial(layers.recompute, block.forward)
     return network
@@ -49,13 +58,7 @@ def build_placement(
 ) -> ShardedPlacement:
     dtype = layers.activations or layers.weights
     backend = attention_backend(config.kernels.attention, architecture, ranks.device, dtype)
-    head = layers.head(architecture.vocab_size)
-    if compiles(config, ranks):
-        head = dataclasses.replace(head, exponentiate_=_compiled(head.exponentiate_))
+    kernel = head_kernel(config.kernels.head, ranks.device, compiles(config, ranks))
+    check_attention(backend, architecture, ranks.device, dtype, ranks.layout.context > 1)
+    head = dataclasses.replace(layers.head(architecture.vocab_size), exponentiate_=kernel)
     return ShardedPlacement(architecture, ranks, backend, head, config.parallel.context_mode)
-
-
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    # Inductor's timing-based choices would change the numerics between runs. Shapes are static
-    # so that a resumed run, which meets them in another order, builds the same kernels.
-    return torch.compile(function, dynamic=False, options={"deterministic": True})

@@ -1,0 +1,52 @@
+"""The blocks' linears in FP8. Weights stay in bf16, so checkpoints do not know the difference."""
+
+from collections.abc import Sequence
+
+import torch
+
+from megadiff.config.schema import Config
+from megadiff.errors import UserError
+from megadiff.kernels.check import require_close
+from megadiff.model.layers import Part
+from megadiff.parallel.layers import ShardedLayers
+from megadiff.parallel.ranks import Ranks
+
+ADA = (8, 9)  # The first compute capability with FP8
+_MULTIPLES = {"current": 16, "rowwise": 16, "mxfp8": 32, "block": 128}
+_TOLERANCE = 0.15  # Rounding gives 0.04 in the output and 0.06 in the gradients.
+
+
+class Fp8Layers(ShardedLayers):
+    """What both libraries share: the sizes that FP8 products need, and the start-up check."""
+
+    def __init__(self, config: Config, ranks: Ranks, activations: torch.dtype) -> None:
+        super().__init__(ranks, config.parallel.sequence, torch.bfloat16, activations)
+        self.choice = f"precision.fp8={config.precision.fp8}"
+        self.multiple = _MULTIPLES[config.precision.fp8_recipe]
+        tokens = config.model.seq_len // ranks.layout.context
+        self.require_multiples("model.seq_len", tokens // (self.shards if self.sequence else 1))
+
+    def require_multiples(self, keys: str, *sizes: int) -> None:
+        if odd := [size for size in sizes if size % self.multiple]:
+            raise UserError(
+                f"{self.choice} needs each side of a product to be a multiple of {self.multiple} "
+                f"on every rank, and one is {odd[0]}; change {keys} or the layout, or set "
+                "precision.fp8=none"
+            )
+
+    def require_fit(self, d_in: int, parts: Sequence[Part]) -> None:
+        keys = "model.d_model, model.ffn_dim, the heads' sizes"
+        self.require_multiples(keys, d_in, sum(self.widths(parts)))
+
+    def check(self) -> None:
+        """Raise unless a small product and its gradients are near the exact ones."""
+        generator = torch.Generator().manual_seed(0)
+        x, weight, grad = torch.randn(3, 128, 128, generator=generator).bfloat16().float()
+        layer = self.per_head(128, Part(self.shards, 128)).to(self.device)  # No collectives
+        ours = layer.get_parameter("weight")
+        ours.data.copy_(weight)
+        x_here, grad_here = (y.to(self.device, self.activations, copy=True) for y in (x, grad))
+        with self.micro_step(first=True):
+            out = layer(x_here.requires_grad_())
+        found = [out.detach(), *torch.autograd.grad(out, (x_here, ours), grad_here)]
+        require_close(self.choice, found, [x @ weight.T, grad @ weight, grad.T @ x], _TOLERANCE)
