@@ -5,6 +5,11 @@ import os
 from importlib import import_module
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
-for module in ("pytest", "megadiff.training.learner"):
+for module in (
+    "pytest",
+    "megadiff.training.learner",
+    "megadiff.training.loop",
+    "megadiff.training.run",
+):
     import_module(module)
 gc.freeze()

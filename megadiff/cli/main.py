@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import io
 import json
 import os
 import sys
@@ -69,6 +70,8 @@ def stdout_to_stderr() -> Iterator[None]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with stdout_to_stderr() if args.json else contextlib.nullcontext():
             result = args.run(args)

@@ -1,25 +1,36 @@
 """Parameters, FLOPs and traffic, by arithmetic alone."""
 
+from typing import NamedTuple
+
 from megadiff.config.architecture import Architecture, ModelSettings
 from megadiff.config.layout import VOCAB_MULTIPLE
 
-# Dense bf16 TFLOP/s by a word of the device's name; the first match holds.
-_PEAKS = (
-    ("H100 PCIe", 756),
-    ("H100 NVL", 835),
-    ("H200 NVL", 835),
-    ("H100", 989),
-    ("H200", 989),
-    ("H800", 989),
-    ("GB200", 2500),
-    ("B200", 2250),
-    ("A100", 312),
-    ("L40S", 362),
-)
+
+class Card(NamedTuple):
+    teraflops: int  # Dense bf16, as its maker states it
+    gib: int
+
+
+# By a part of the device's name; the first match holds.
+CARDS = {
+    "H100 PCIe": Card(756, 79),
+    "H100 NVL": Card(835, 93),
+    "H200 NVL": Card(835, 140),
+    "H100": Card(989, 79),
+    "H200": Card(989, 140),
+    "GB200": Card(2500, 184),
+    "B200": Card(2250, 178),
+    "A100": Card(312, 79),
+    "L40S": Card(362, 44),
+}
+
+
+def find_card(device_name: str) -> Card | None:
+    return next((card for name, card in CARDS.items() if name.lower() in device_name.lower()), None)
 
 
 def peak_flops(device_name: str) -> float | None:
-    return next((peak * 1e12 for name, peak in _PEAKS if name in device_name), None)
+    return card.teraflops * 1e12 if (card := find_card(device_name)) else None
 
 
 def projection_width(model: ModelSettings, tensor: int = 1) -> int:

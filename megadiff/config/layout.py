@@ -8,6 +8,7 @@ from megadiff.errors import UserError
 
 # Each rank's rows of the vocabulary are padded to a multiple of this, for aligned products.
 VOCAB_MULTIPLE = 64
+ZERO_BUCKET = 50_000_000  # Gradients reduced at once
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,14 @@ class Layout:
             f"DP{self.data}×TP{self.tensor}×CP{self.context}, "
             f"{self.micro_steps} micro-batches of {self.micro_batch}"
         )
+
+
+def zigzag(length: int, rank: int, ranks: int) -> tuple[range, ...]:
+    """A rank's slots: an early run and the late one that mirrors it, so all have equal work."""
+    if ranks == 1:
+        return (range(length),)
+    size = length // (2 * ranks)
+    return tuple(range(run * size, (run + 1) * size) for run in (rank, 2 * ranks - 1 - rank))
 
 
 def divisors(number: int) -> list[int]:

@@ -43,15 +43,19 @@ def bound_sums(
     length: int,
     steps: int = DEFAULT_STEPS,
     seed: int = 0,
+    draws: Tensor | None = None,
 ) -> Sums:
-    """One unbiased estimate of each example's bound, with noise keyed by its entry in `samples`."""
+    """One unbiased estimate of each example's bound, with noise keyed by its entry in `samples`.
+
+    `draws`, uniform and (examples, canvases), choose the steps if the caller stratifies them.
+    """
     architecture = placement.architecture
-    canvases = length // architecture.diffusion.canvas_len
     packed = pack(architecture, examples, length)
-    draws = torch.zeros(len(examples), canvases, dtype=torch.float64)
-    used = packed.scored.unflatten(1, (canvases, -1)).any(-1)
-    for row, sample in enumerate(samples):
-        draws[row, used[row]] = stratified(seed, 0, "bound", [sample], int(used[row].sum()))[0]
+    if draws is None:
+        used = packed.scored.unflatten(1, (-1, architecture.diffusion.canvas_len)).any(-1)
+        draws = torch.zeros(used.shape, dtype=torch.float64)
+        for row, chosen, sample in zip(draws, used, samples, strict=True):
+            row[chosen] = stratified(seed, 0, "bound", [sample], int(chosen.sum()))[0]
     batch = noised(
         architecture,
         packed,

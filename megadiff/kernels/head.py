@@ -12,10 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megadiff.config.chunking import head_chunk
 from megadiff.kernels.attention import wide
-
-# Logits held at once. A GPU needs long chunks to pay for re-reading the table; a CPU does not.
-CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**25}
 
 
 def exponentiate_(logits: Tensor, real: int) -> tuple[Tensor, Tensor]:
@@ -67,8 +65,7 @@ class Head:
             asked = hidden.new_empty(len(hidden), 0, dtype=torch.long)
         table = table.to(hidden.dtype)
         real = min(max(self.vocab_size - self.start, 0), len(table))
-        fitting = max(CHUNK_LOGITS[hidden.device.type] // len(table), 1)
-        size = self.chunk_tokens or min(1 << (fitting.bit_length() - 1), 8192)
+        size = self.chunk_tokens or head_chunk(len(table), hidden.device.type)
         buffer = hidden.new_empty(min(size, len(hidden)), len(table))
         for start in range(0, len(hidden), size):
             tokens = slice(start, min(start + size, len(hidden)))

@@ -19,7 +19,17 @@ class Tile(NamedTuple):
     keys: slice
     causal: bool
     masked: bool  # Some of its pairs are not allowed.
-    alone: bool  # No other tile has these queries.
+    alone: bool  # No earlier tile has these queries, so there is nothing to merge with.
+    folds: int = 1  # Each row is first cut into this many, so one call serves a repeated tile.
+
+    def of_queries(self, *tensors: Tensor) -> list[Tensor]:
+        return [self._folded(x)[:, self.queries] for x in tensors]
+
+    def of_keys(self, *tensors: Tensor) -> list[Tensor]:
+        return [self._folded(x)[:, self.keys] for x in tensors]
+
+    def _folded(self, x: Tensor) -> Tensor:
+        return x[self.rows].unflatten(1, (self.folds, -1)).flatten(0, 1)
 
 
 def plan_tiles(mask: Mask, min_queries: int = 1) -> list[Tile]:
@@ -57,7 +67,10 @@ class TiledAttention(Attention):
 
     def __init__(self, mask: Mask, device: torch.device, slopes: Tensor | None = None) -> None:
         super().__init__(mask, device, slopes)
-        self.tiles = plan_tiles(mask, self.min_queries)
+        self.tiles = self.plan()
+
+    def plan(self) -> list[Tile]:
+        return plan_tiles(self.mask, self.min_queries)
 
     @abstractmethod
     def forward_tile(self, tile: Tile, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,12 +89,13 @@ class TiledAttention(Attention):
         out = q.new_zeros(q.shape, dtype=wide(q.dtype) if merges else q.dtype)
         lse = q.new_full(q.shape[:-1], -torch.inf, dtype=wide(q.dtype))
         for tile in self.tiles:
-            here, there = (tile.rows, tile.queries), (tile.rows, tile.keys)
-            part = self.forward_tile(tile, q[here], k[there], v[there])
+            part_out, part_lse = self.forward_tile(tile, *tile.of_queries(q), *tile.of_keys(k, v))
+            its_out, its_lse = tile.of_queries(out, lse)
             if tile.alone:
-                out[here], lse[here] = part
+                its_out.copy_(part_out)
+                its_lse.copy_(part_lse)
             else:
-                merge_(out[here], lse[here], *part)
+                merge_(its_out, its_lse, part_out, part_lse)
         return out[..., :width].to(q.dtype), lse
 
     def backward(
@@ -91,11 +105,11 @@ class TiledAttention(Attention):
         grad, v, out = (_widen(x, q) for x in (grad, v, out))
         dq, dk, dv = (x.new_zeros(x.shape, dtype=wide(x.dtype)) for x in (q, k, v))
         for tile in self.tiles:
-            here, there = (tile.rows, tile.queries), (tile.rows, tile.keys)
             parts = self.backward_tile(
-                tile, grad[here], q[here], k[there], v[there], out[here], lse[here]
+                tile, *tile.of_queries(grad, q), *tile.of_keys(k, v), *tile.of_queries(out, lse)
             )
-            for total, part in zip((dq[here], dk[there], dv[there]), parts, strict=True):
+            totals = *tile.of_queries(dq), *tile.of_keys(dk, dv)
+            for total, part in zip(totals, parts, strict=True):
                 total.add_(part)
         return dq.to(q.dtype), dk.to(k.dtype), dv[..., :width].to(v.dtype)
 

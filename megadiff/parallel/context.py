@@ -12,16 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from megadiff.config.layout import zigzag
 from megadiff.kernels.attention import Attention, Gradients, merge_, wide
 from megadiff.kernels.mask import Mask
-
-
-def zigzag(length: int, rank: int, ranks: int) -> tuple[range, ...]:
-    """A rank's slots: an early run and the late one that mirrors it, so all have equal work."""
-    if ranks == 1:
-        return (range(length),)
-    size = length // (2 * ranks)
-    return tuple(range(run * size, (run + 1) * size) for run in (rank, 2 * ranks - 1 - rank))
 
 
 class ContextAttention(Attention):

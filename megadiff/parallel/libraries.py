@@ -17,6 +17,8 @@ with warnings.catch_warnings(action="ignore"):  # Each names every optional pack
 __all__ = ["ModelParallelConfig", "deepspeed", "parallel_state", "tensor_parallel"]
 
 deepspeed.utils.logger.setLevel(logging.ERROR)
+# Both call collectives by names that torch 2.13 deprecates; 2.11 has no others.
+warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 
 
 class _Standin:

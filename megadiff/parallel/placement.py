@@ -1,11 +1,12 @@
 """A rank's part of a batch: its canvases, heads and rows of the vocabulary."""
 
 from megadiff.config.architecture import Architecture
+from megadiff.config.layout import zigzag
 from megadiff.diffusion.placement import Placement
 from megadiff.kernels.attention import Attention
 from megadiff.kernels.head import Head
 from megadiff.kernels.mask import Mask
-from megadiff.parallel.context import GatheredAttention, RingAttention, zigzag
+from megadiff.parallel.context import GatheredAttention, RingAttention
 from megadiff.parallel.ranks import Ranks
 
 

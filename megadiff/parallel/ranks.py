@@ -87,6 +87,7 @@ def _join_world(world_size: int, device: torch.device, timeout: timedelta) -> No
         dist.init_process_group(backend, None, timeout, 1, 0, dist.HashStore())
         return
     store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
-    # torchrun's store outlives a restart, and the last attempt's addresses are still in it.
-    attempt = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
-    dist.init_process_group(backend, None, timeout, world_size, rank, attempt)
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        # torchrun's own store outlives a restart, with the last attempt's addresses in it.
+        store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    dist.init_process_group(backend, None, timeout, world_size, rank, store)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megadiff.config.layout import ZERO_BUCKET
 from megadiff.config.schema import Config
 from megadiff.model.block import Block
 from megadiff.model.network import Network
@@ -19,7 +20,6 @@ from megadiff.parallel.libraries import deepspeed
 from megadiff.parallel.ranks import Ranks
 
 MASTER = "model"  # The kind of state that is the fp32 weights themselves
-_BUCKET = 50_000_000
 
 
 class _Root(nn.Module):
@@ -40,8 +40,10 @@ class Zero:
         self.stage, self.group = config.parallel.zero_stage, ranks.zero_group
         root = _Root(network)
         if self.stage == 3:
-            # A block is gathered whole before it starts, so no hook runs inside compiled code.
-            deepspeed.utils.set_z3_leaf_modules(root, [Block])
+            # A leaf is gathered whole before it starts, so no hook runs inside compiled code.
+            # But its gradient is taken after each pass through it, which is wrong for two.
+            if config.diffusion.self_cond_detach or config.diffusion.self_cond_site == "readout":
+                deepspeed.utils.set_z3_leaf_modules(root, [Block])
             deepspeed.zero.register_external_parameter(root, network.table)
         with _quietly():
             self.engine, *_ = deepspeed.initialize(
@@ -141,7 +143,7 @@ def _groups(ranks: Ranks) -> SimpleNamespace:
 
 
 def _settings(config: Config, ranks: Ranks, network: Network) -> dict[str, Any]:
-    bucket = min(sum(parameter.numel() for parameter in network.parameters()), _BUCKET)
+    bucket = min(sum(parameter.numel() for parameter in network.parameters()), ZERO_BUCKET)
     return {
         "train_micro_batch_size_per_gpu": ranks.layout.micro_batch,
         "gradient_accumulation_steps": ranks.layout.micro_steps,
@@ -159,6 +161,7 @@ def _settings(config: Config, ranks: Ranks, network: Network) -> dict[str, Any]:
             "overlap_comm": ranks.device.type == "cuda" and ranks.zero_group.size() > 1,
             "reduce_bucket_size": bucket,
             "stage3_prefetch_bucket_size": bucket,
+            "stage3_param_persistence_threshold": 2 * config.model.d_model,  # The norms stay whole.
             "stage3_max_reuse_distance": 0,
             "sub_group_size": 2**62,  # One partition for each group of the optimizer's
         },

@@ -1,7 +1,5 @@
 """Any layout gives the numbers of one process, and one process those of plain autograd."""
 
-from functools import cache
-
 import pytest
 import torch
 
@@ -53,16 +51,16 @@ CASES = [
 ]
 
 
-@cache
-def runs_of(world_size):
+@pytest.fixture(scope="module")
+def runs(request):
     """All of a world size's cases share one start of its ranks."""
-    cases = [f"{layout} {recipe}" for size, layout, recipe in CASES if size == world_size]
-    return dict(zip(cases, sharded_runs(world_size, cases), strict=True))
+    cases = [f"{layout} {recipe}" for size, layout, recipe in CASES if size == request.param]
+    return dict(zip(cases, sharded_runs(request.param, cases), strict=True))
 
 
-@pytest.mark.parametrize(("world_size", "layout", "recipe"), CASES)
-def test_layout_matches_plain_training(world_size, layout, recipe):
-    run, expected = runs_of(world_size)[f"{layout} {recipe}"], plain_run(recipe)
+@pytest.mark.parametrize(("runs", "layout", "recipe"), CASES, indirect=["runs"], scope="module")
+def test_layout_matches_plain_training(runs, layout, recipe):
+    run, expected = runs[f"{layout} {recipe}"], plain_run(recipe)
     assert min(expected["grad_norms"]) > 0.2, "the steps must be clipped"
     assert_close(run, expected, 3e-2 if recipe == BF16 else 1e-5)
     for weights in run["replicated"][1:]:

@@ -1,0 +1,37 @@
+"""The bytes that each rank sends in a step, with ring algorithms for the collectives."""
+
+from megadiff.config import cost
+from megadiff.config.architecture import Architecture
+from megadiff.config.layout import Layout
+from megadiff.config.memory import weight_bytes
+from megadiff.config.schema import Config
+
+
+def traffic_per_step(config: Config, architecture: Architecture, layout: Layout) -> dict[str, int]:
+    """By kind of parallelism. A gather or a scatter is one pass over a tensor, a sum is two."""
+    model, parallel, size = config.model, config.parallel, weight_bytes(config)
+    tokens = layout.rows_per_rank * model.seq_len // layout.context
+    again = config.train.recompute
+
+    in_blocks = model.n_layers * (8 + 2 * parallel.sequence + 3 * again)
+    passes = (in_blocks + 2 + 2 * parallel.sequence) * cost.streams(architecture)
+    passes += 2 if architecture.autoregressive else 2 + 2 * config.diffusion.self_cond_p
+    tensor = passes * tokens * model.d_model * size
+
+    kv_heads = model.n_heads if model.attention == "mla" else model.n_kv_heads
+    keys = model.n_layers * tokens * max(kv_heads // layout.tensor, 1)
+    hops = layout.context - 1
+    homeward = 4 * (parallel.context_mode == "ring" and hops > 0)
+    context = keys * (model.key_dim + model.head_dim) * (hops * ((2 + again) * size + 4) + homeward)
+
+    per_weight = {
+        1: 8 + size,
+        2: 8 * layout.micro_steps + size,
+        3: (4 + 2 * size) * layout.micro_steps,
+    }[parallel.zero_stage]
+    zero = per_weight * cost.parameters(architecture, layout.tensor)
+    return {
+        "tensor": round(tensor * (1 - 1 / layout.tensor)),
+        "context": context,
+        "zero": round(zero * (1 - 1 / (layout.data * layout.context))),
+    }

@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+from megadiff.config import cost
+from megadiff.diffusion.batch import Inputs
+from megadiff.diffusion.placement import Placement
+from megadiff.kernels.mask import Row
+from megadiff.model.initial_weights import initial_network
+from megadiff.model.network import SelfConditioning, weight_shapes
+from tests.models import VOCAB_SIZE, busy_network, small_architecture
+
+SITES = ["diffusion.self_cond_site=readout", "diffusion.self_cond_site=input"]
+
+
+def hidden(network, tokens, sc=None):
+    time = torch.linspace(0.1, 1, 8).expand(len(tokens), -1)
+    inputs = Inputs(tokens, time, torch.arange(32)[None], (Row(0, 32),), 32, False)
+    return Placement(network.architecture).hidden(network, inputs, sc)
+
+
+@pytest.fixture
+def tokens():
+    torch.manual_seed(0)
+    return torch.randint(VOCAB_SIZE, (1, 32))
+
+
+@pytest.mark.parametrize("site", SITES)
+def test_sc_changes_no_bit_at_initialisation(tokens, site):
+    network = initial_network(small_architecture(site)).double()
+    sc = SelfConditioning(torch.randn(32, 32, dtype=torch.float64))
+    assert torch.equal(hidden(network, tokens, sc), hidden(network, tokens))
+
+
+def test_sc_is_added_once_after_the_final_norm(tokens):
+    network, sc = busy_network(small_architecture()), torch.randn(32, 32, dtype=torch.float64)
+    added = hidden(network, tokens, SelfConditioning(sc)) - hidden(network, tokens)
+    torch.testing.assert_close(added, sc @ network.self_cond.weight.T + network.self_cond.bias)
+
+
+@pytest.mark.parametrize("options", ["", "model.attention=mla model.time_conditioning=adaln"])
+def test_a_token_changes_its_whole_canvas_and_no_earlier_one(tokens, options):
+    network, changed = busy_network(small_architecture(options)), tokens.clone()
+    changed[0, 19] = (tokens[0, 19] + 1) % VOCAB_SIZE
+    differs = (hidden(network, tokens) != hidden(network, changed)).any(-1)
+    assert differs.tolist() == [False] * 16 + [True] * 16
+
+
+def test_adaln_blocks_start_as_the_identity(tokens):
+    network = initial_network(small_architecture("model.time_conditioning=adaln"))
+    assert torch.equal(hidden(network, tokens), network.final_norm(network.embedding(tokens[0])))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "",
+        "model.qk_norm=true model.n_kv_heads=1 diffusion.noise=mask model.tie_embeddings=false",
+        "model.attention=mla model.time_conditioning=adaln",
+        "model.attention=mla model.positions=alibi train.objective=autoregressive",
+    ],
+)
+def test_the_plan_counts_the_real_parameters(options):
+    architecture = small_architecture(options)
+    sizes = [torch.Size(shape).numel() for shape in weight_shapes(architecture).values()]
+    assert cost.parameters(architecture) == sum(sizes)
