@@ -1,0 +1,142 @@
+"""Whole optimizer steps of `megadiff train`, beside the baselines and the machine's matmul rate.
+
+    python -m benchmarks.training [--rounds 3] [--minutes M] [--only NAME ...] [--json FILE]
+
+Runs take turns, each in a new process. A step's time is the wall clock between its line of
+metrics.jsonl and the one before, so it includes data loading and logging. The first step compiles
+and is left out; the rest count in pairs, since the plain recipe's steps are long and short in turn.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import tempfile
+import time
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+
+from benchmarks.timing import DEVICE, DTYPE, ON_GPU, hardware, interleaved, print_table
+from benchmarks.training_runs import timed_run, write_corpus
+from megadiff.config.cost import flops_per_token, peak_flops
+from megadiff.config.loading import load_config
+
+VOCABULARY, PLAIN = 50257, "plain recipe"
+CPU_MODEL = (
+    "pretrain_380m model.d_model=512 model.n_layers=6 model.n_heads=8 model.n_kv_heads=2 "
+    "model.ffn_dim=1536 model.seq_len=2048 train.global_batch_size=2 train.compile=true"
+)
+LARGE = "pretrain_1_5b train.global_batch_size=32"
+LONG = "pretrain_380m model.seq_len=32768 train.global_batch_size=4 train.micro_batch_size=1"
+# Each row's trainer and config, the most telling first.
+CPU_ROWS = {"megadiff": ("megadiff", CPU_MODEL), PLAIN: ("plain_recipe", CPU_MODEL)}
+GPU_ROWS = {
+    "380m": ("megadiff", "pretrain_380m"),
+    PLAIN: ("plain_recipe", "pretrain_380m"),
+    "torchtitan": ("torchtitan_llama", "pretrain_380m train.objective=autoregressive"),
+    "380m, Transformer Engine": ("megadiff", "pretrain_380m precision.fp8=transformer_engine"),
+    "380m, torchao": ("megadiff", "pretrain_380m precision.fp8=torchao"),
+    "380m, Triton": ("megadiff", "pretrain_380m kernels.attention=triton kernels.head=triton"),
+    "1.5B": ("megadiff", LARGE),
+    "1.5B, Transformer Engine": ("megadiff", f"{LARGE} precision.fp8=transformer_engine"),
+    "1.5B, torchao": ("megadiff", f"{LARGE} precision.fp8=torchao"),
+    "380m, 32k tokens": ("megadiff", LONG),
+}
+ROWS = GPU_ROWS if ON_GPU else CPU_ROWS
+
+
+def matmul_flops():
+    size = 8192 if ON_GPU else 2048
+    left, right = torch.randn(2, size, size, device=DEVICE, dtype=DTYPE)
+    return 2 * size**3 / interleaved({"mm": lambda: left @ right.T})["mm"]
+
+
+def measure(name, data, deadline):
+    trainer, arguments = ROWS[name]
+    arguments = [*arguments.split(), f"data.path={data}", "log.mlflow=false"]
+    lines = timed_run(trainer, arguments, 7 if ON_GPU else 3, deadline)
+    ends = [line["time"] for line in lines[::2]]
+    return {
+        "step_seconds": [(end - start) / 2 for start, end in pairwise(ends)],
+        "device_memory_bytes": lines[-1].get("device_memory_bytes"),
+    }
+
+
+def summary(name, runs):
+    preset, *overrides = ROWS[name][1].split()
+    config = load_config(preset, overrides)
+    tokens = config.train.global_batch_size * config.model.seq_len
+    rates = [tokens / seconds for run in runs for seconds in run["step_seconds"]]
+    return {
+        "tokens_per_s": statistics.median(rates),
+        "range": [min(rates), max(rates)],
+        "flops_per_token": flops_per_token(config.architecture(VOCABULARY, 0)),
+        "device_memory_bytes": runs[-1]["device_memory_bytes"],
+    }
+
+
+def print_report(report):
+    rows, limit = report["rows"], statistics.median(report["matmul_flops"])
+    plain, peak = rows.get(PLAIN), peak_flops(report["hardware"])
+    table = []
+    for name, row in rows.items():
+        rate, memory = row["tokens_per_s"], row["device_memory_bytes"]
+        flops = rate * row["flops_per_token"]
+        comparable = plain and row["flops_per_token"] < 1.1 * plain["flops_per_token"]
+        table.append(
+            [
+                name,
+                "{:,.0f} ({:,.0f} to {:,.0f})".format(rate, *row["range"]),
+                f"{rate / plain['tokens_per_s']:.2f}" if comparable else "",
+                f"{flops / limit:.0%}",
+                *(
+                    [f"{flops / peak:.1%}" if peak else "", f"{memory / 2**30:.1f}"]
+                    if ON_GPU
+                    else []
+                ),
+            ]
+        )
+    if plain:
+        rate = limit / plain["flops_per_token"]
+        name = f"matmul limit, {limit / 1e12:.3g} TFLOP/s in {str(DTYPE).removeprefix('torch.')}"
+        table.append([name, f"{rate:,.0f}", f"{rate / plain['tokens_per_s']:.2f}", "100%"])
+    table += [[name, f"did not run: {error[:200]}"] for name, error in report["errors"].items()]
+    header = ["Trainer", "Tokens/s", "× plain", "Of the limit", *["MFU", "GiB"] * ON_GPU]
+    print_table(header, table)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--minutes", type=float, default=math.inf, help="stop after so long")
+    parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--json", type=Path, default=Path("runs/speed.json"))
+    parser.add_argument("--add", action="store_true", help="keep the runs already in the JSON")
+    options = parser.parse_args()
+    deadline = time.monotonic() + 60 * options.minutes
+    report = {"hardware": hardware(), "matmul_flops": [], "runs": {}, "rows": {}, "errors": {}}
+    report = json.loads(options.json.read_text()) if options.add else report
+    report["matmul_flops"].append(matmul_flops())
+    torch.cuda.empty_cache()
+    options.json.parent.mkdir(parents=True, exist_ok=True)
+
+    with tempfile.TemporaryDirectory() as folder:
+        data = write_corpus(Path(folder), VOCABULARY, 2_000_000 if ON_GPU else 100_000)
+        for name in options.only * options.rounds:
+            if name in report["errors"] or (name in report["rows"] and time.monotonic() > deadline):
+                continue
+            try:
+                run = measure(name, data, deadline)
+                report["runs"].setdefault(name, []).append(run)
+                report["rows"][name] = summary(name, report["runs"][name])
+            except RuntimeError as error:
+                if name not in report["rows"]:
+                    report["errors"][name] = str(error)
+            options.json.write_text(json.dumps(report, indent=1))
+    print_report(report)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""Whole runs on one GPU, and under torchrun on two where there are two."""
+
+import json
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from benchmarks.training_runs import write_corpus
+
+pytestmark = pytest.mark.gpu
+
+MODEL = (
+    "model.d_model=256 model.n_layers=2 model.head_dim=64 model.ffn_dim=512 model.seq_len=1024 "
+    "diffusion.canvas_len=128 train.global_batch_size=8 train.micro_batch_size=2 train.steps=20 "
+    "optimizer.warmup_steps=2 optimizer.lr=1e-3 log.every=1 log.mlflow=false eval.every=0"
+)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("data"), vocab_size=1000, tokens=200_000)
+
+
+def losses(data, folder, options="", ranks=1):
+    torchrun = (
+        f"-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node={ranks}"
+    )
+    command = [sys.executable, *torchrun.split() * (ranks > 1), "-m", "megadiff", "train", "tiny"]
+    command += [f"data.path={data}", f"run.dir={folder}", *f"{MODEL} {options}".split()]
+    subprocess.run(command, check=True)
+    return [
+        json.loads(line)["loss"] for line in (folder / "metrics.jsonl").read_text().splitlines()
+    ]
+
+
+@pytest.fixture(scope="module")
+def unbroken(data, tmp_path_factory):
+    return losses(data, tmp_path_factory.mktemp("run"))
+
+
+def skip_without_fp8(library):
+    if library != "none" and (
+        not find_spec(library) or torch.cuda.get_device_capability() < (8, 9)
+    ):
+        pytest.skip(f"needs {library} and a card with FP8")
+
+
+def test_a_resumed_run_is_bit_exact(data, unbroken, tmp_path):
+    losses(data, tmp_path, "train.stop_after=7")
+    assert losses(data, tmp_path) == unbroken and unbroken[-1] < unbroken[0] - 0.5
+
+
+@pytest.mark.parametrize("library", ["torchao", "transformer_engine"])
+def test_fp8_follows_bf16_and_hands_its_checkpoint_back(library, data, unbroken, tmp_path):
+    """Stale FP8 weights would stop the loss from falling."""
+    skip_without_fp8(library)
+    losses(data, tmp_path, f"precision.fp8={library} train.recompute=true train.stop_after=15")
+    found = losses(data, tmp_path)
+    assert found != unbroken
+    torch.testing.assert_close(found, unbroken, rtol=0.02, atol=0)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize(
+    ("library", "layout"),
+    [
+        ("none", "parallel.context=2 parallel.context_mode=ring parallel.zero_stage=2"),
+        ("transformer_engine", "parallel.tensor=2 parallel.sequence=true"),
+        ("transformer_engine", "parallel.context=2 parallel.zero_stage=3"),
+    ],
+)
+def test_two_gpus_follow_one(library, layout, data, unbroken, tmp_path):
+    skip_without_fp8(library)
+    found = losses(data, tmp_path, f"precision.fp8={library} {layout}", ranks=2)
+    torch.testing.assert_close(found, unbroken, rtol=0.02, atol=0)
