@@ -87,15 +87,17 @@ def relay_stop() -> None:
     """torchrun would kill the ranks 30 s after a signal, so it never sees one."""
     signal.sigwait(SIGNALS)
     print("megadiff launch: stopping at the next safe point", file=sys.stderr)
-    request = signal.SIGUSR1
-    while True:  # Repeated, for the ranks that have yet to start.
+    told: set[psutil.Process] = set()
+    while True:  # Ranks may have yet to start. Each is told once, as signals interrupt its calls.
+        again = signal.sigtimedwait(SIGNALS, 0.2)
+        abort = again is not None and again.si_signo == signal.SIGINT
         for rank in psutil.Process().children():
             with contextlib.suppress(psutil.NoSuchProcess):
-                rank.send_signal(request)
-        if request == signal.SIGKILL:
+                if abort or rank not in told:
+                    rank.send_signal(signal.SIGKILL if abort else signal.SIGUSR1)
+            told.add(rank)
+        if abort:
             os._exit(130)
-        if (again := signal.sigtimedwait(SIGNALS, 1.0)) and again.si_signo == signal.SIGINT:
-            request = signal.SIGKILL
 
 
 def own_address(args: argparse.Namespace) -> str:

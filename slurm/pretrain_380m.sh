@@ -8,7 +8,7 @@
 # NPROC_PER_NODE    ranks a node (default: its GPUs)
 # CONTAINER         a .sif image for Apptainer, or any other image for Pyxis
 # CONTAINER_MOUNTS  more folders for the container, as /a:/a,/b:/b
-# MAX_FAILURES      allocations that may fail with no new checkpoint (default: 3)
+# MAX_FAILURES      how often the job may fail at the same checkpoint (default: 3)
 #
 #SBATCH --job-name=megadiff
 #SBATCH --ntasks-per-node=1
@@ -23,9 +23,9 @@ overrides=("$@")
 say() { echo "megadiff job $job: $*" >&2; }
 job_field() { SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$job" --format="$1"; }
 
-# The signal goes to the job's steps. It may come at any moment, so the trap is set first.
-stopping=
-trap 'stopping=1; scancel --signal=USR1 --quiet "$job"' TERM USR1
+# srun passes SIGUSR1 on to the launchers. It may come at any moment, so the trap is set first.
+stopping='' task=''
+trap 'stopping=1; [[ -n $task ]] && kill -USR1 "$task"' TERM USR1
 
 # sbatch runs a copy of this file, so the checkout is found from the command that was submitted.
 repo=$(job_field %o)
@@ -62,7 +62,7 @@ case ${CONTAINER:-} in
 esac
 launcher=("${container[@]}" "$python" "$repo/launch/multinode.py" --nodes="$SLURM_JOB_NUM_NODES"
     ${NPROC_PER_NODE:+"--per-node=$NPROC_PER_NODE"} "$config" "${overrides[@]}")
-step=(srun --ntasks-per-node=1 --cpu-bind=none --export=ALL --kill-on-bad-exit)
+step=(srun --cpu-bind=none --ntasks-per-node=1 --export=ALL --kill-on-bad-exit)
 
 # Prints a free port and run.dir. Status 2 is a refusal, which no requeue would mend.
 check() { "${step[@]}" --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME" "${launcher[@]}" --check; }
@@ -83,7 +83,7 @@ fail() {
     local saved=("$run_dir"/checkpoints/step-*[0-9][0-9][0-9][0-9])
     echo "${saved[-1]##*/}" >>"$failures"
     if (($(grep -cxF -- "${saved[-1]##*/}" "$failures") >= ${MAX_FAILURES:-3})); then
-        say "$1, with no new checkpoint in ${MAX_FAILURES:-3} allocations; giving up"
+        say "$1, ${MAX_FAILURES:-3} times at the same checkpoint; giving up"
         exit 1
     fi
     requeue "$1"
@@ -97,24 +97,31 @@ case $? in
     2) exit 2 ;;
     *) fail "the launcher did not start" ;;
 esac
-[[ -n $stopping ]] && requeue "stopped before training"
 
-# The ranks stop by themselves before the deadline. `timeout` is for ranks that hang.
-seconds_left=0
-end=$(job_field %e)
-if [[ $end =~ ^[0-9]+$ ]]; then
-    export MEGADIFF_DEADLINE=$end
-    seconds_left=$((end - $(date +%s) > 11 ? end - $(date +%s) - 10 : 1))
-fi
 master=$(scontrol show node "$SLURMD_NODENAME" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
-timeout --foreground "$seconds_left" "${step[@]}" "${launcher[@]}" --master="$master:$port" &
+deadline=$(job_field %e)
+[[ $deadline =~ ^[0-9]+$ ]] && export MEGADIFF_DEADLINE=$deadline || deadline=
+[[ -n $stopping ]] && requeue "stopped before training"
+"${step[@]}" "${launcher[@]}" --master="$master:$port" &
 task=$!
-# A trapped signal ends `wait` early.
-while wait "$task"; status=$?; kill -0 "$task" 2>/dev/null; do :; done
+
+# The ranks stop by themselves before the deadline. If they hang, the job must still be requeued.
+while kill -0 "$task" 2>/dev/null; do
+    if [[ -n $deadline ]] && (($(printf '%(%s)T') > deadline - 5)); then
+        fail "the ranks did not stop in time"
+    fi
+    sleep 1 & wait $!
+done
+wait "$task"
+status=$?
+task=
 
 if ((status != 0)); then
-    [[ -z $stopping ]] && { check >/dev/null; (($? == 2)); } && exit 2
-    fail "training failed with status $status"
+    if [[ -z $stopping ]]; then
+        check >/dev/null
+        (($? == 2)) && exit 2
+    fi
+    fail "training failed (status $status)"
 fi
 state=$(sed -n 's/^ "state": "\([a-z_]*\)".*/\1/p' "$run_dir/status.json")
 case $state in

@@ -34,8 +34,8 @@ class Checkpoint:
         self.kinds = tuple(manifest.shapes)
         self._spans = defaultdict(list)
         for record in manifest.files:
-            for name, *span in record.pieces:
-                self._spans[record.kind, name].append((record.name, *span))
+            for name, dim, start, stop in record.pieces:
+                self._spans[record.kind, name].append((record.name, dim, start, stop))
 
     @classmethod
     def open(cls, path: str | Path) -> Self:

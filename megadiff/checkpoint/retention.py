@@ -9,11 +9,11 @@ from megadiff.checkpoint.manifest import KEEP, list_checkpoints
 
 
 def prune(run_dir: Path, keep: int, last_good_step: int) -> None:
-    """Delete all but the newest `keep`, those marked KEEP and the one a rollback would use."""
+    """Delete all but the newest `keep`, those marked KEEP and those a rollback may use."""
     found = list_checkpoints(run_dir)
-    target = max((step for step in found if step <= last_good_step), default=None)
+    target = max((step for step in found if step <= last_good_step), default=0)
     for step, path in list(found.items())[:-keep]:
-        if step != target and not (path / KEEP).exists():
+        if step < target and not (path / KEEP).exists():
             # Renamed first, so that a crash leaves no half-deleted checkpoint.
             shutil.rmtree(path.rename(staging_path(path)), ignore_errors=True)
 

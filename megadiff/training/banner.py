@@ -20,7 +20,9 @@ def banner(job: Job, ranks: Ranks) -> Iterator[str]:
             train.steps * train.global_batch_size, seq_len
         ).items():
             yield f"That is {epochs:,.2f} epochs of {name}"
-    needed = sum(memory_per_rank(job.config, job.architecture, ranks.layout).values())
+    needed = sum(
+        memory_per_rank(job.config, job.architecture, ranks.layout, ranks.device.type).values()
+    )
     if train.steps and needed > (room := device_bytes(ranks.device)):
         yield (
             f"Warning: this will not fit. A rank needs about {needed / 2**30:,.1f} GiB, and has "

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -56,14 +57,14 @@ def draw(runs: Sequence[tuple[str, Curves]], out: Path) -> None:
             axes.set_yscale("log")
         elif name not in ("loss", "val_nll_bound"):
             axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
-    legend = figure.legend(handles.values(), handles, loc="outside upper center", ncols=3)
+    legend = figure.legend(handles.values(), list(handles), loc="outside upper center", ncols=3)
     for text in legend.get_texts():
         text.set_parse_math(False)
     out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(out, dpi=110)
 
 
-def _plot(axes: Axes, points: np.ndarray, colour: str) -> object:
+def _plot(axes: Axes, points: np.ndarray, colour: str) -> Artist:
     if len(points) > _MOST_POINTS:
         axes.plot(*points.T, color=colour, alpha=0.2, linewidth=0.5)
         points = np.array([run.mean(0) for run in np.array_split(points, _MOST_POINTS)])

@@ -72,7 +72,9 @@ class Mirror:
                 client.set_terminated(run, _STATES.get(status["state"], "KILLED"))
         self._status = status
         if not self._server and self._copy.stat().st_mtime_ns != self._published and may_publish():
-            draft = shutil.copyfile(self._copy, staging_path(self._folder.mlflow))
+            # `megadiff report --mlflow` may be publishing at the same moment.
+            draft = staging_path(self._folder.path / self._copy.parent.name)
+            shutil.copyfile(self._copy, draft)
             sync(draft)
             draft.replace(self._folder.mlflow)
             self._published = self._copy.stat().st_mtime_ns

@@ -38,4 +38,5 @@ class Progress:
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> Self:
         known = {key.name: saved[key.name] for key in fields(cls) if key.name in saved}
-        return cls(**known | {"health": Health(**saved.get("health", {}))})
+        known["health"] = Health(**known.get("health", {}))
+        return cls(**known)

@@ -38,7 +38,7 @@ def train(config: Config, stop: StopRequest | None = None) -> dict[str, Any]:
                     raise
                 refusal = str(error)  # The other ranks must hear of it, or they would wait.
         stack.callback(gc.unfreeze)
-        watchdog = stack.enter_context(Watchdog(config.guard.timeout_s, stop))
+        watchdog = stack.enter_context(Watchdog(rank, config.guard.timeout_s, stop))
         return _run(job, claim, refusal, watchdog)
 
 

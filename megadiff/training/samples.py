@@ -31,7 +31,7 @@ class Sampler:
         self._seconds, self._file = seconds, self._folder / f"{checkpoint.name}.txt"
         self._folder.mkdir(exist_ok=True)
         command = ["nice", sys.executable, "-m", "megadiff", "generate", str(checkpoint)]
-        command += [f"--prompt={self._settings.sample_prompt}", "--max-new-tokens=128"]
+        command += [f"--prompt={self._settings.sample_prompt}", "--seed=0"]
         with staging_path(self._file).open("wb") as out:
             self._process = subprocess.Popen(
                 command,

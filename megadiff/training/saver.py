@@ -47,6 +47,7 @@ class Saver:
         )
 
     def save(self, snapshot: Callable[[], list[Piece]], progress: Progress) -> None:
+        asked = time.monotonic()
         self.wait()  # One copy in host memory at a time.
         started = time.monotonic()
         pieces, progress = snapshot(), Progress.from_dict(progress.to_dict())
@@ -54,7 +55,7 @@ class Saver:
             self._passes_milestone(progress.step) or progress.step == self._job.config.train.steps
         )
         self.last_step, self._last_time = progress.step, time.monotonic()
-        pause = self._last_time - started
+        pause = self._last_time - asked
         self._pending = self._thread.submit(self._write, pieces, progress, keep, started, pause)
 
     def wait(self) -> None:

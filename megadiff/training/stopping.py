@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-EXIT_S = 45.0  # What leaving takes, from the end of the last save to the requeue.
+EXIT_S = 20.0  # What leaving takes, from the end of the last save to the requeue.
 
 
 class Stop(enum.IntEnum):
@@ -47,7 +47,9 @@ def stop_on_signals() -> Iterator[StopRequest]:
         yield request
         return
     handlers = {number: signal.signal(number, request._on_signal) for number in SIGNALS}
-    # The launcher and the command start with these blocked, so that an early one waits for us.
+    for number in SIGNALS:
+        signal.siginterrupt(number, False)  # Not every C library retries an interrupted call.
+    # The launcher starts its ranks with these blocked, so that an early one waits for us.
     mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     try:
         yield request

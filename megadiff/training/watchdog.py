@@ -11,12 +11,12 @@ from typing import Self
 from megadiff.training.stopping import StopRequest
 
 START_UP = "start-up"
+_TICK_S = 1.0
 
 
 class Watchdog:
-    def __init__(self, timeout_s: float, stop: StopRequest) -> None:
-        self._timeout, self.stop = timeout_s, stop
-        self._tick = min(1.0, timeout_s / 10)
+    def __init__(self, rank: int, timeout_s: float, stop: StopRequest) -> None:
+        self._rank, self._timeout, self.stop = rank, timeout_s, stop
         self._phase, self._idle = START_UP, 0.0
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._done = threading.Event()
@@ -38,10 +38,13 @@ class Watchdog:
         self._phase, self._idle = phase, 0.0
 
     def _watch(self) -> None:
-        while not self._done.wait(self._tick):
+        before = time.monotonic()
+        while not self._done.wait(_TICK_S):
             # If something hangs with the GIL held, this thread stops too, and C takes over.
-            faulthandler.dump_traceback_later(self._timeout, exit=True, file=2)
-            self._idle += self._tick  # Ticks, not a clock: a suspended job is not a stuck one.
+            faulthandler.dump_traceback_later(self._timeout + 10 * _TICK_S, exit=True, file=2)
+            now = time.monotonic()
+            self._idle += min(now - before, 5 * _TICK_S)  # A suspended job is not a stuck one.
+            before = now
             if self._idle > self._timeout:
                 self._end(
                     f"made no progress in {self._phase} for guard.timeout_s={self._timeout:g}; "
@@ -54,16 +57,19 @@ class Watchdog:
 
     def _end(self, problem: str) -> None:
         try:
-            os.write(2, f"megadiff train: rank {os.environ.get('RANK', 0)} {problem}\n".encode())
-            time.sleep(3 * self._tick)  # The stuck rank may be the last to report.
+            os.write(2, f"megadiff train: rank {self._rank} {problem}\n".encode())
+            time.sleep(3 * _TICK_S)  # The stuck rank may be the last to report.
         finally:
             os._exit(1)
 
 
 def _stacks() -> str:
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
-    return "".join(
-        f"{names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
-        for ident, frame in sys._current_frames().items()
-        if ident != threading.get_ident()
-    )
+    """The main thread's in full, and where each other one stands."""
+    frames, text = sys._current_frames(), ""
+    for thread in threading.enumerate():
+        if thread is not threading.current_thread() and thread.ident in frames:
+            limit = None if thread is threading.main_thread() else 4
+            text += (
+                f"{thread.name}:\n{''.join(traceback.format_stack(frames[thread.ident], limit))}"
+            )
+    return text

@@ -4,6 +4,7 @@ import pytest
 
 from megadiff.checkpoint.manifest import KEEP
 from megadiff.errors import UserError
+from megadiff.training.divergence import LEAD_IN
 from tests.training.faults import Before, fill_the_disk, wrap
 from tools.fault_drill import drill
 
@@ -15,19 +16,13 @@ def test_retention_spares_milestones_the_rollback_target_and_marked_ones(run):
     run.train(f"{settings} train.stop_after=2")
     (run.dir / "checkpoints" / "step-00000002" / KEEP).touch()
     run.train(f"{settings} train.stop_after=17")
-    assert run.checkpoints == ["2", "10", "16", "17"] or run.checkpoints == [
-        "2",
-        "10",
-        "12",
-        "16",
-        "17",
-    ]
+    assert run.checkpoints == ["2", "10", *map(str, range(17 - LEAD_IN, 18))]
     run.train(settings)
     assert run.checkpoints == ["2", "10", "19", "20"]
 
 
 def test_a_long_run_saves_at_its_milestones_and_a_short_one_does_not(run, unbroken):
-    run.train("checkpoint.every=5 checkpoint.milestones=2")
+    run.train("checkpoint.every=5 checkpoint.milestones=2 checkpoint.keep=9")
     assert run.checkpoints == ["5", "6", "10", "12"]
     assert unbroken().checkpoints == ["4", "8", "12"]
 

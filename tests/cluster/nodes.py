@@ -1,0 +1,138 @@
+"""Real launches on loopback: their environment, a disk that stalls, and a two-node Slurm."""
+
+import contextlib
+import getpass
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+REPO = Path(__file__).parents[2]
+SLURM_PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch")
+
+# Every Python that starts with this on its path has a disk that waits while `stall` exists.
+STALLING_DISK = """
+import os, time
+
+def fsync(descriptor, original=os.fsync):
+    in_a_save = "checkpoints" in os.readlink(f"/proc/self/fd/{descriptor}")
+    while in_a_save and os.path.exists(os.path.join(os.path.dirname(__file__), "stall")):
+        time.sleep(0.05)
+    original(descriptor)
+
+os.fsync = fsync
+"""
+
+SLURM_CONF = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmUser={user}
+SlurmdUser={user}
+AuthInfo=socket={home}/munge.socket,cred_expire=5
+CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
+StateSaveLocation={home}/state
+SlurmdSpoolDir={home}/spool-%n
+SlurmctldPidFile={home}/ctld.pid
+SlurmdPidFile={home}/%n.pid
+SlurmdParameters=config_overrides
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+MailProg=/bin/true
+ReturnToService=2
+KillWait=120
+SchedulerParameters=sched_interval=1,batch_sched_delay=0,sched_min_interval=0
+SelectType=select/cons_tres
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+NodeName=a NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=1
+NodeName=b NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=1
+PartitionName=low Nodes=a,b Default=YES PriorityTier=1
+PartitionName=graceful Nodes=a,b PriorityTier=1 GraceTime=300
+PartitionName=high Nodes=a,b PriorityTier=2
+"""
+
+
+def environment(folder):
+    (folder / "sitecustomize.py").write_text(STALLING_DISK)
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(folder), *filter(None, [os.getenv("PYTHONPATH")])]),
+        "PYTHON": sys.executable,
+        "CUDA_VISIBLE_DEVICES": "",
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
+
+
+def wait_for(condition, explain=str, timeout=400):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, explain()
+        time.sleep(0.2)
+    return result
+
+
+class Slurm:
+    def __init__(self, conf):
+        self.conf = {"SLURM_CONF": str(conf)}
+
+    def __call__(self, *command, env=os.environ, cwd=None):
+        env = {key: value for key, value in env.items() if not key.startswith(("SLURM", "SBATCH"))}
+        command = list(map(str, command))
+        return subprocess.check_output(command, env=env | self.conf, cwd=cwd, text=True).strip()
+
+    def job(self, job, field):
+        return self("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={field}")
+
+    def end_of(self, job, explain):
+        ends = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
+        return wait_for(lambda: (state := self.job(job, "State")) in ends and state, explain)
+
+
+@contextlib.contextmanager
+def two_node_slurm():
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
+        home, user, host = Path(name), getpass.getuser(), socket.gethostname().split(".")[0]
+        conf = home / "slurm.conf"
+        conf.write_text(SLURM_CONF.format(home=home, user=user, host=host, ports=free_ports(3)))
+        slurm = Slurm(conf)
+        (home / "key").touch(0o600)
+        (home / "key").write_bytes(os.urandom(128))
+        log = stack.enter_context((home / "daemons.log").open("w"))
+
+        def start(*command):
+            daemon = subprocess.Popen(command, env=os.environ | slurm.conf, stdout=log, stderr=log)
+            stack.callback(daemon.wait)
+            stack.callback(daemon.terminate)
+
+        files = {
+            "socket": "munge.socket",
+            "key-file": "key",
+            "pid-file": "pid",
+            "seed-file": "seed",
+        }
+        start("munged", "-F", "--force", *(f"--{key}={home / file}" for key, file in files.items()))
+        wait_for((home / "munge.socket").exists, (home / "daemons.log").read_text, 60)
+        start("slurmctld", "-D")
+        start("slurmd", "-D", "-N", "a")
+        start("slurmd", "-D", "-N", "b")
+        wait_for(
+            lambda: slurm("sinfo", "-h", "-p", "low", "-o", "%D %T") == "2 idle",
+            (home / "daemons.log").read_text,
+            60,
+        )
+        try:
+            yield slurm
+        finally:
+            slurm("scancel", "--signal=KILL", "--full", f"--user={user}")
+            wait_for(lambda: not slurm("squeue", "-h", "--states=running,completing"), timeout=150)
