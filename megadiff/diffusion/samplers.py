@@ -79,6 +79,8 @@ def _commit(canvas: Canvas, posterior: Tensor, x0: Tensor, noise: Tensor) -> Can
 
 def within_bound(entropy: Tensor, bound: float) -> Tensor:
     """The most lowest-entropy positions whose entropies, less the largest, sum to `bound`."""
-    ordered, order = entropy.sort(stable=True)
+    # Positions can tie, as in a canvas of masks. Rounding error must not be what orders them.
+    order = entropy.half().argsort(stable=True)
+    ordered = entropy.gather(-1, order)
     accepted = ordered.cumsum(-1) - ordered <= bound
     return accepted.scatter(-1, order, accepted)

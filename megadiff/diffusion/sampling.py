@@ -133,7 +133,7 @@ class Decoder:
         while cache.start < end:
             stop = min((cache.start // cache.stride + 1) * cache.stride, end)
             tokens = context[:, cache.start : stop]
-            passes.read(cache.open(tokens.shape[1]), tokens)
+            passes.read(cache.open_prompt(tokens), tokens)
             cache.close(tokens)
 
         draws = partial(_draws, seed, torch.tensor(keys, device=device))

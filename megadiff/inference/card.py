@@ -69,7 +69,7 @@ def _training_rows(architecture: Architecture, facts: Mapping[str, Any]) -> dict
         rows["Data, by content hash"] = f"`{json.dumps(facts['data'])}`"
     if facts["ema"]:
         rows["Weights"] = "Their moving average. Any score here is of the weights before averaging"
-    if "nll_bound" in (scores := facts["validation"]):
+    if None not in map((scores := facts["validation"]).get, ("nll_bound", "nll_bound_stderr")):
         name = "negative log-likelihood" if architecture.autoregressive else "likelihood bound"
         value = f"{scores['nll_bound']:.4f} ± {scores['nll_bound_stderr']:.4f}"
         rows[f"Held-out {name}, at the last validation"] = f"{value} nats per token"

@@ -89,6 +89,11 @@ class KVCache:
             for window, size in self.sizes.items()
         }
 
+    def open_prompt(self, tokens: Tensor) -> View:
+        """Open several canvases at once, whose mask depends on where their documents end."""
+        self._note_ends(tokens)
+        return self.open(tokens.shape[1])
+
     def open(self, count: int) -> View:
         queries = range(self.start, self.start + count)
         slots = torch.arange(queries.start, queries.stop, device=self.like.device)[None]
@@ -112,12 +117,15 @@ class KVCache:
 
     def close(self, tokens: Tensor) -> None:
         """Move on from the open slots, whose last run had these input tokens."""
+        self._note_ends(tokens)
+        self.start += tokens.shape[1]
+
+    def _note_ends(self, tokens: Tensor) -> None:
         if self.architecture.mask_documents:
             for index, offset in (tokens == self.architecture.eot_id).nonzero().tolist():
                 row, slot = self.rows[index], self.start + offset
-                if slot >= row.first:
+                if slot > (row.ends[-1] if row.ends else row.first - 1):
                     self.rows[index] = row._replace(ends=(*row.ends, slot))
-        self.start += tokens.shape[1]
 
     def _used(self, cells: int) -> int:
         """A CUDA graph serves one shape, so there the cells that are read grow by doubling."""

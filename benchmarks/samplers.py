@@ -1,0 +1,45 @@
+"""Quality against forward passes for each sampler, with a Markov source's exact denoiser.
+
+    python -m benchmarks.samplers [--noise mask] [--samples 32]
+
+The denoiser makes no error, so all that a sample lacks is the sampler's doing.
+"""
+
+import argparse
+
+from megadiff.config.sampling import SAMPLERS, Sampling
+from megadiff.diffusion.sampling import Decoder
+from megadiff.inference.judge import token_entropy
+from tests.markov import ExactDenoiser, MarkovSource
+
+SYMBOLS = CANVAS_LEN = 256
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--noise", choices=("uniform", "mask"), default="uniform")
+    parser.add_argument("--samples", type=int, default=32)
+    parser.add_argument("--steps", type=int, nargs="+", default=[4, 8, 16, 32, 64])
+    args = parser.parse_args()
+    source = MarkovSource(SYMBOLS)
+    decoder = Decoder(ExactDenoiser(source, CANVAS_LEN, CANVAS_LEN, noise=args.noise))
+
+    def figures(rows):
+        entropy = sum(map(token_entropy, rows)) / len(rows)
+        return f"{source.nll_per_token(rows):.2f} ({entropy:.2f})"
+
+    print("Nats per token under the source, and in brackets the entropy of a sample's tokens.")
+    print(f"The source's entropy is {source.entropy:.2f}.", end=" ")
+    print(f"Its own text: {figures(source.sample(args.samples, CANVAS_LEN).tolist())}\n")
+    print("| Passes |", " | ".join(SAMPLERS), "|\n|" + "---|" * (len(SAMPLERS) + 1))
+    for steps in args.steps:
+        cells = []
+        for name in SAMPLERS:
+            sampling = Sampling(name, steps, stop_entropy=0, stop_at_eot=False)
+            prompts = [[]] * args.samples
+            cells.append(figures(decoder.complete(prompts, CANVAS_LEN, sampling, 0, len(prompts))))
+        print(f"| {steps} |", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""With a Markov source's exact denoiser for a network, any error is the bound's or a sampler's."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+
+from megadiff.config.sampling import Sampling
+from megadiff.diffusion.bound import bound_sums
+from megadiff.diffusion.placement import Placement
+from megadiff.diffusion.sampling import Decoder
+from tests.markov import ExactDenoiser, MarkovSource
+
+SOURCE = MarkovSource(16, successors=4)
+PROCESSES = [{}, {"schedule": "linear"}, {"noise": "mask"}]
+
+
+def sampled_nll(denoiser, rows=192, new_tokens=64, **options):
+    prompts = [ids[: row % 7 * 3] for row, ids in enumerate(SOURCE.sample(rows, 18).tolist())]
+    sampling = Sampling(stop_at_eot=False, **options)
+    samples = Decoder(denoiser).complete(prompts, new_tokens, sampling, 0, batch_size=rows)
+    return SOURCE.nll_per_token(samples, prompts)
+
+
+@pytest.mark.parametrize("process", PROCESSES, ids=str)
+def test_the_bound_is_above_the_entropy_and_closes_on_it(process):
+    denoiser, rows = ExactDenoiser(SOURCE, 16, 32, **process), SOURCE.sample(2048, 32)
+    examples, placement = [(ids, 0) for ids in rows.numpy()], Placement(denoiser.architecture)
+    draws = (torch.arange(2 * len(rows)).double().view(-1, 2) + 0.5) / (2 * len(rows))
+    truth, excess = SOURCE.nll_per_token(rows), []
+    for steps in (1, 4, 12, 128):
+        sums = bound_sums(denoiser, placement, examples, range(len(rows)), 32, steps, 0, draws)
+        excess.append(float(sums.nats.sum()) / rows.numel() / truth - 1)
+    assert all(more > less for more, less in pairwise(excess))
+    assert excess[-2] > 0.03
+    assert abs(excess[-1]) < 0.03
+
+
+@pytest.mark.parametrize("objective", ["diffusion", "autoregressive"])
+def test_the_default_sampler_is_within_three_percent_of_the_entropy(objective):
+    nll = sampled_nll(ExactDenoiser(SOURCE, 32, 96, objective))
+    assert nll == pytest.approx(SOURCE.entropy, rel=0.03)
+
+
+def test_mask_noise_gets_there_with_more_steps():
+    denoiser = ExactDenoiser(SOURCE, 8, 96, noise="mask", schedule="linear")
+    nll = sampled_nll(denoiser, rows=512, new_tokens=16, steps=128)
+    assert nll == pytest.approx(SOURCE.entropy, rel=0.03)
+
+
+def test_fewer_steps_and_the_commit_rule_are_worse():
+    denoiser = ExactDenoiser(SOURCE, 32, 96)
+    for options in ({"steps": 2}, {"sampler": "commit", "steps": 8}):
+        assert sampled_nll(denoiser, rows=32, **options) > 1.3 * SOURCE.entropy
+
+
+def test_a_canvas_follows_on_from_a_prompt_of_any_length():
+    denoiser = ExactDenoiser(SOURCE, 4, 16)
+    prompts = [[3] * (row % 9) + [5] for row in range(1000)]
+    firsts = Decoder(denoiser).complete(prompts, 1, Sampling(steps=16), 0, batch_size=1000)
+    shares = torch.tensor(firsts)[:, 0].bincount(minlength=16) / 1000
+    assert (shares - SOURCE.transition[5]).abs().max() < 0.05
