@@ -7,9 +7,12 @@ from importlib import import_module
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 for module in (
     "pytest",
-    "megadiff.training.learner",
     "megadiff.training.loop",
     "megadiff.training.run",
+    "tests.parallel.runs",
+    # DeepSpeed would import these in every rank, at half a second each time.
+    "deepspeed.module_inject.auto_ep_layer",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
 ):
     import_module(module)
 gc.freeze()

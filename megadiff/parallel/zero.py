@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megadiff.config.cost import block_matrices
 from megadiff.config.layout import ZERO_BUCKET
 from megadiff.config.schema import Config
 from megadiff.model.block import Block
@@ -160,7 +161,7 @@ def _settings(config: Config, ranks: Ranks, network: Network) -> dict[str, Any]:
             "stage": config.parallel.zero_stage,
             "overlap_comm": ranks.device.type == "cuda" and ranks.zero_group.size() > 1,
             "reduce_bucket_size": bucket,
-            "stage3_prefetch_bucket_size": bucket,
+            "stage3_prefetch_bucket_size": block_matrices(config.model, ranks.layout.tensor),
             "stage3_param_persistence_threshold": 2 * config.model.d_model,  # The norms stay whole.
             "stage3_max_reuse_distance": 0,
             "sub_group_size": 2**62,  # One partition for each group of the optimizer's

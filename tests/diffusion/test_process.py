@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from megadiff.diffusion.bound import _terms
 from megadiff.diffusion.batch import Targets
+from megadiff.diffusion.bound import _terms
 from megadiff.diffusion.placement import Placement
 from megadiff.diffusion.process import Process
 from tests.models import small_config
@@ -18,7 +18,9 @@ def process_of(options):
 
 def transition(process, kept):
     """q(later | earlier) as a matrix over the vocabulary and the mask token."""
-    noise = torch.tensor([0.0] * SIZE + [1] if process.masks else [1 / SIZE] * SIZE + [0], dtype=torch.float64)
+    noise = torch.tensor(
+        [0.0] * SIZE + [1] if process.masks else [1 / SIZE] * SIZE + [0], dtype=torch.float64
+    )
     return kept * torch.eye(SIZE + 1, dtype=torch.float64) + (1 - kept) * noise
 
 

@@ -17,6 +17,9 @@ def draw_mask_setting(rng, canvas_lens=(2, 4, 6), more=""):
     rows = []
     for _ in range(2):
         ragged = rng.random() < 0.5
-        first, stop = rng.randint(0, canvas + 1) * ragged, length - rng.randint(0, canvas + 1) * ragged
+        first, stop = (
+            rng.randint(0, canvas + 1) * ragged,
+            length - rng.randint(0, canvas + 1) * ragged,
+        )
         rows.append(Row(first, stop, tuple(sorted(rng.sample(range(first, stop), 2)))))
     return small_architecture(options), rows, not autoregressive and rng.random() < 0.5

@@ -33,18 +33,25 @@ def test_expected_embedding_equals_the_eager_one():
     eager = (hidden @ table[:50].T).softmax(-1) @ table[:50]
     torch.testing.assert_close(chunked, eager)
     grad = torch.randn_like(eager)
-    torch.testing.assert_close(*(torch.autograd.grad(x, (hidden, table), grad) for x in (chunked, eager)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x, (hidden, table), grad) for x in (chunked, eager))
+    )
 
 
 def test_sc_is_the_softmax_weighted_mean_of_the_rows():
     table, posterior = torch.tensor([[1.0, 0], [0, 1], [-1, -1]]), torch.tensor([0.5, 0.3, 0.2])
     hidden = (posterior.log() - posterior.log().mean())[None, :2]
     torch.testing.assert_close((hidden @ table.T).softmax(-1)[0], posterior)
-    torch.testing.assert_close(Head(3).expected_embedding(hidden, table), torch.tensor([[0.3, 0.1]]))
+    torch.testing.assert_close(
+        Head(3).expected_embedding(hidden, table), torch.tensor([[0.3, 0.1]])
+    )
 
 
 def test_no_tensor_holds_every_tokens_logits():
-    hidden, table = torch.randn(512, 4, requires_grad=True), torch.randn(1000, 4, requires_grad=True)
+    hidden, table = (
+        torch.randn(512, 4, requires_grad=True),
+        torch.randn(1000, 4, requires_grad=True),
+    )
     head = Head(1000, chunk_tokens=16)
     with profile(profile_memory=True) as trace:
         conditioned = hidden + head.expected_embedding(hidden, table)

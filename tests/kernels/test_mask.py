@@ -14,10 +14,15 @@ def sees(architecture, row, window, query, key):
     """The rule, pair by pair. A query or key is (stream, slot), and stream 0 is the clean one."""
     (query_stream, query_slot), (key_stream, key_slot) = query, key
     canvas = query_slot - query_slot % architecture.diffusion.canvas_len
-    if not row.first <= key_slot < row.stop or key_slot >= canvas + architecture.diffusion.canvas_len:
+    if (
+        not row.first <= key_slot < row.stop
+        or key_slot >= canvas + architecture.diffusion.canvas_len
+    ):
         return False
     if key_slot >= canvas:
-        return key_stream == query_stream and (not architecture.autoregressive or key_slot <= query_slot)
+        return key_stream == query_stream and (
+            not architecture.autoregressive or key_slot <= query_slot
+        )
     is_sink = key_slot < row.first + architecture.model.sink_tokens
     in_window = window is None or key_slot >= canvas - window
     closed = architecture.mask_documents and any(key_slot <= end < canvas for end in row.ends)

@@ -17,7 +17,16 @@ TRAINED = {"original_max_position_embeddings": 512}
         # Their dynamic scaling with factor 1 is NTK scaling by the length over the trained length.
         ("ntk", {"rope_type": "dynamic", "factor": 1.0}),
         ("yarn", {"rope_type": "yarn", "factor": 4.0, **TRAINED}),
-        ("llama3", {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED}),
+        (
+            "llama3",
+            {
+                "rope_type": "llama3",
+                "factor": 4.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                **TRAINED,
+            },
+        ),
     ],
 )
 def test_rope_tables_match_transformers(scaling, theirs):

@@ -50,26 +50,17 @@ def whole_tensors(pieces, kind="model"):
 
 
 def sharded_runs(world_size, cases):
-    by_rank = run_ranks(run_cases, world_size, cases)
-    return [
-        runs[0] | {"replicated": [run["replicated"] for run in runs]}
-        for runs in zip(*by_rank, strict=True)
-    ]
+    """Each on fresh ranks: DeepSpeed leaves patches behind, and gloo leaves busy threads."""
+    by_case = [run_ranks(run_case, world_size, case) for case in cases]
+    return [runs[0] | {"replicated": [run["replicated"] for run in runs]} for runs in by_case]
 
 
-def run_cases(cases):
+def run_case(case):
     from megadiff.parallel.ranks import Ranks
 
-    runs = []
-    for case in cases:
-        config, architecture, batches = setting(case)
-        try:
-            with Ranks.start(config) as ranks:
-                runs.append(_run(busy_learner(config, architecture, ranks), batches))
-        except Exception as error:
-            error.add_note(f"in the case {case}")
-            raise
-    return runs
+    config, architecture, batches = setting(case)
+    with Ranks.start(config) as ranks:
+        return _run(busy_learner(config, architecture, ranks), batches)
 
 
 def _run(learner, batches):

@@ -51,16 +51,9 @@ CASES = [
 ]
 
 
-@pytest.fixture(scope="module")
-def runs(request):
-    """All of a world size's cases share one start of its ranks."""
-    cases = [f"{layout} {recipe}" for size, layout, recipe in CASES if size == request.param]
-    return dict(zip(cases, sharded_runs(request.param, cases), strict=True))
-
-
-@pytest.mark.parametrize(("runs", "layout", "recipe"), CASES, indirect=["runs"], scope="module")
-def test_layout_matches_plain_training(runs, layout, recipe):
-    run, expected = runs[f"{layout} {recipe}"], plain_run(recipe)
+@pytest.mark.parametrize(("world_size", "layout", "recipe"), CASES)
+def test_layout_matches_plain_training(world_size, layout, recipe):
+    (run,), expected = sharded_runs(world_size, [f"{layout} {recipe}"]), plain_run(recipe)
     assert min(expected["grad_norms"]) > 0.2, "the steps must be clipped"
     assert_close(run, expected, 3e-2 if recipe == BF16 else 1e-5)
     for weights in run["replicated"][1:]:

@@ -1,0 +1,147 @@
+"""What a step holds and sends on real gloo ranks, beside `megadiff plan`'s formulas.
+
+python -m benchmarks.layout_costs
+"""
+
+import ctypes
+import re
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from megadiff.config.loading import load_config
+from megadiff.config.memory import memory_per_rank
+from megadiff.config.traffic import traffic_per_step
+from tests.models import random_examples
+from tests.ranks import run_ranks
+
+M_MMAP_THRESHOLD = -3
+MODEL = (
+    "model.d_model=256 model.n_layers=6 model.n_heads=8 model.n_kv_heads=4 model.ffn_dim=768 "
+    "model.seq_len=512 diffusion.canvas_len=64 model.vocab_size=4096 precision.dtype=fp32 "
+    "train.global_batch_size=4 train.micro_batch_size=2"
+)
+LAYOUTS = {
+    1: ["", "train.recompute=true", "train.compile=true"],
+    2: [
+        *(f"parallel.zero_stage={stage}" for stage in (1, 2, 3)),
+        "parallel.zero_stage=3 train.compile=true",
+        "parallel.tensor=2",
+        "parallel.tensor=2 parallel.sequence=true",
+        "parallel.context=2",
+    ],
+    4: [
+        "parallel.tensor=4 parallel.sequence=true",
+        "parallel.context=4",
+        "parallel.context=4 parallel.context_mode=ring",
+        "parallel.context=2 parallel.zero_stage=2",
+    ],
+}
+
+
+class Traffic(TorchDispatchMode):
+    """Adds up what ring algorithms send for the collectives that are really called."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sent = 0.0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "c10d":
+            name = func.__name__
+            group = next(x for x in args if isinstance(x, torch.ScriptObject))
+            ranks = dist.ProcessGroup.unbox(group).size()
+            sizes = [sum(x.nbytes for x in tree_leaves(arg) if torch.is_tensor(x)) for arg in args]
+            if name.startswith("send"):
+                self.sent += max(sizes)
+            elif not name.startswith("recv"):
+                self.sent += max(sizes) * (1 - 1 / ranks) * (2 if "allreduce" in name else 1)
+        return func(*args, **kwargs or {})
+
+
+@contextmanager
+def saved_tensors(network):
+    """The bytes by storage, other than weights, that the next forward pass keeps for backward."""
+    storages = {}
+
+    def note(tensor):
+        if not isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    def forward_once(*args):
+        del network.forward
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            return network.forward(*args)
+
+    network.forward = forward_once
+    yield storages
+
+
+def resident_bytes(field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def measure(overrides, peak=False):
+    """Runs on every rank. The peak is the growth of resident memory, so it needs Linux."""
+    from megadiff.parallel.ranks import Ranks
+    from megadiff.training.learner import Learner
+
+    config = load_config("tiny", overrides.split())
+    architecture = config.architecture(config.model.vocab_size, 0)
+    examples = random_examples(config.train.global_batch_size, config.model.seq_len)
+
+    def ready():
+        learner = Learner(config, architecture, ranks)
+        learner.initialise()
+        batches = learner.prepare(examples[learner.rows.start : learner.rows.stop], 1)
+        return learner, lambda: learner.step(batches, 1e-3)
+
+    if peak:  # Freed tensors go back to the system at once.
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 16384)
+    with Ranks.start(config) as ranks:
+        learner, step = ready()
+        with saved_tensors(learner.network) as storages:
+            step()
+        states = [
+            x for flat, state in learner.optimizer.state.items() for x in (flat, *state.values())
+        ]
+        found = {
+            "optimizer": sum(x.nbytes for x in states),
+            "activations": sum(storages.values()),
+            "sent": 0.0,
+            "sent_formula": sum(traffic_per_step(config, architecture, ranks.layout).values()),
+            "peak_formula": sum(
+                memory_per_rank(config, architecture, ranks.layout, "cpu").values()
+            ),
+        }
+        if ranks.world_size > 1:
+            with Traffic() as traffic:
+                step()
+            found["sent"] = traffic.sent
+        if peak:  # With a second model, now that the libraries have loaded all they need
+            before = resident_bytes("VmRSS")
+            _, step = ready()
+            Path("/proc/self/clear_refs").write_text("5")
+            step()
+            found["peak"] = resident_bytes("VmHWM") - before
+    return found
+
+
+def main():
+    columns = ("optimizer", "activations", "sent", "sent_formula", "peak", "peak_formula")
+    print(f"| Ranks | Layout | {' | '.join(columns)} |  (MiB on the first rank)")
+    for world_size, layouts in LAYOUTS.items():
+        for layout in layouts:
+            found = run_ranks(measure, world_size, f"{MODEL} {layout}", True)[0]
+            cells = " | ".join(f"{found[column] / 2**20:.0f}" for column in columns)
+            print(f"| {world_size} | `{layout}` | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    import_module("benchmarks.layout_costs").main()  # Ranks find `measure` by its module's name.

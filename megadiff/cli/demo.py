@@ -1,0 +1,89 @@
+"""Prepare, train, evaluate, export and sample, offline, on Python's own documentation."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from megadiff.cli.common import Result
+from megadiff.errors import UserError
+
+TOKENIZER = "bpe:1024"
+TRAINING = ["train.steps=500", "log.every=50", "eval.every=100", "log.sample_minutes=0"]
+PROMPTS = ["The return value", "If the object", "A class"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, default=Path("megadiff-demo"), metavar="DIR")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="of the tiny preset")
+
+
+def run(args: argparse.Namespace) -> Result:
+    from megadiff.config.loading import load_config
+
+    text, data, run_dir, exported = (args.out / name for name in ("text", "data", "run", "export"))
+    if args.out.exists() and any(args.out.iterdir()) and not (text / "python.jsonl").exists():
+        raise UserError(f"{args.out} holds other files; choose another --out")
+    config = load_config(
+        "tiny", [*TRAINING, *args.overrides, f"data.path={data}", f"run.dir={run_dir}"]
+    )
+
+    print(f"1/5 Preparing Python's reference manual in {data}", flush=True)
+    _prepare(text, data)
+
+    print(f"\n2/5 Training the tiny preset in {run_dir}", flush=True)
+    from megadiff.cli.generate import printable
+    from megadiff.inference.evaluation import evaluate
+    from megadiff.inference.export import export
+    from megadiff.inference.model import load
+    from megadiff.training.run import train
+
+    if train(config)["state"] != "finished":
+        raise UserError("stopped early; the same command goes on from here")
+
+    print("\n3/5 Scoring the held-out text", flush=True)
+    scores = evaluate(load(run_dir), data)
+    print(
+        f"{scores['nll_bound']:.2f} ± {scores['nll_bound_stderr']:.2f} nats per token at most, "
+        f"or {scores['bits_per_byte']:.2f} bits per byte"
+    )
+
+    print(f"\n4/5 Exporting to {exported}", flush=True)
+    export(run_dir, exported, overwrite=True)
+
+    print("\n5/5 Sampling from the export. A minute of training learns words, not yet sense.")
+    samples = load(exported).generate(PROMPTS, 48, seed=0, temperature=0.8)
+    for prompt, sample in zip(PROMPTS, samples, strict=True):
+        print(f"> {printable(' '.join((prompt + sample).split()))}")
+
+    return Result(scores | {"samples": samples, "export": str(exported)}, _next_steps(args.out))
+
+
+def _prepare(text: Path, data: Path) -> None:
+    import json
+    from pydoc_data.topics import topics
+
+    from megadiff.data.manifest import MANIFEST_FILE
+    from megadiff.data.prepare import prepare
+
+    if (data / MANIFEST_FILE).exists():
+        return
+    # Topics quote each other, and a paragraph that was trained on would flatter the score.
+    paragraphs = list(
+        dict.fromkeys(
+            " ".join(part.split()) for page in topics.values() for part in page.split("\n\n")
+        )
+    )
+    pages = ("\n".join(paragraphs[start : start + 10]) for start in range(0, len(paragraphs), 10))
+    text.mkdir(parents=True, exist_ok=True)
+    (text / "python.jsonl").write_text("".join(json.dumps({"text": page}) + "\n" for page in pages))
+    prepare([text], data, tokenizer=TOKENIZER, val_fraction=0.05)
+
+
+def _next_steps(out: Path) -> str:
+    exported, run_dir = (shlex.quote(str(out / name)) for name in ("export", "run"))
+    return f"""
+Next (after `make demo`, first run `source .venv/bin/activate`):
+  megadiff generate {exported} --prompt "The function"
+  megadiff report {run_dir}
+  megadiff prepare YOUR_TEXT --out data/tiny --tokenizer bpe:4096 && megadiff train tiny
+  megadiff plan pretrain_380m --world-size 8"""

@@ -1,0 +1,33 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from megadiff.cli.main import main
+
+HEAVY = {"torch", "numpy", "deepspeed", "megatron", "mlflow", "transformers"}
+
+
+@pytest.mark.parametrize(("arguments", "status"), [("--help", 0), ("train tiny model.size=1", 1)])
+def test_help_and_config_errors_import_nothing_heavy(arguments, status):
+    command = [sys.executable, "-X", "importtime", "-m", "megadiff", *arguments.split()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == status
+    assert "Traceback" not in done.stderr
+    assert not HEAVY & {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+def test_the_demo_learns_and_prints_only_json(tmp_path):
+    short = ["train.steps=30", "optimizer.warmup_steps=5", "model.n_layers=1", "log.mlflow=false"]
+    command = [sys.executable, "-m", "megadiff", "demo", "--out", tmp_path, "--json", *short]
+    result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    assert result["perplexity_bound"] < 700  # Of 1,024 tokens
+    assert all(result["samples"])
+
+
+def test_the_demo_leaves_other_files_alone(tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    with pytest.raises(SystemExit, match="holds other files"):
+        main(["demo", "--out", str(tmp_path)])
+    assert [path.name for path in tmp_path.iterdir()] == ["notes"]
