@@ -88,7 +88,7 @@ def time_eval(checkpoint, args):
     @torch.no_grad()
     def bare():
         for _ in range(count // rows):
-            for chunk in placement.hidden(model.network, inputs)[targets.index].split(512):
+            for chunk in placement.hidden(model.network, inputs)[targets.place].split(512):
                 model.network.logits(chunk)
 
     theirs = seconds(bare, args.rounds)

@@ -142,7 +142,7 @@ class Architecture:
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> Self:
-        sections = {
+        sections: dict[str, Any] = {
             "model": ModelSettings(**saved["model"]),
             "diffusion": DiffusionSettings(**saved["diffusion"]),
         }

@@ -37,4 +37,4 @@ class ParallelConfig(Section):
     sequence: bool = False
     context: PositiveInt = 1
     context_mode: Literal["all_gather", "ring"] = "all_gather"
-    zero_stage: int = Field(1, ge=1, le=3)
+    zero_stage: int = Field(default=1, ge=1, le=3)

@@ -42,7 +42,7 @@ def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
 
 
 def config_from_dict(tree: Mapping[str, Any], overrides: Iterable[str] = ()) -> Config:
-    sections = {name: {} if keys is None else keys for name, keys in tree.items()}
+    sections: dict[str, Any] = {name: {} if keys is None else keys for name, keys in tree.items()}
     for override in overrides:
         key, equals, text = override.partition("=")
         section, _, name = key.partition(".")

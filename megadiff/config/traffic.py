@@ -14,7 +14,7 @@ def traffic_per_step(config: Config, architecture: Architecture, layout: Layout)
     again = config.train.recompute
 
     in_blocks = model.n_layers * (8 + 2 * parallel.sequence + 3 * again)
-    passes = (in_blocks + 2 + 2 * parallel.sequence) * cost.streams(architecture)
+    passes: float = (in_blocks + 2 + 2 * parallel.sequence) * cost.streams(architecture)
     passes += 2 if architecture.autoregressive else 2 + 2 * config.diffusion.self_cond_p
     tensor = passes * tokens * model.d_model * size
 

@@ -29,7 +29,7 @@ class Inputs(NamedTuple):
 class Targets(NamedTuple):
     """The scored tokens, flat."""
 
-    index: Tensor  # In the network's output
+    place: Tensor  # In the network's output
     row: Tensor
     clean: Tensor
     noisy: Tensor

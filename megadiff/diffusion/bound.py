@@ -65,7 +65,7 @@ def bound_sums(
         placement.slots(length),
     )
     inputs, targets = placement.to_device(batch)
-    hidden = placement.hidden(network, inputs)[targets.index]
+    hidden = placement.hidden(network, inputs)[targets.place]
     nats, nll = _terms(placement, hidden, network.table, targets, steps)
     # On the host, where a sum by index is deterministic.
     totals = torch.zeros(len(examples), dtype=torch.float64)
@@ -73,11 +73,15 @@ def bound_sums(
     return Sums(totals, sum_by_noise_level(nll, targets.time).cpu())
 
 
-def score(nats: Tensor, tokens: Tensor, loss_by_level: Tensor) -> Score:
-    """The mean over independent estimates of `tokens` tokens each, and its standard error."""
+def mean_and_stderr(nats: Tensor, tokens: Tensor) -> tuple[float, float]:
+    """Per token, over independent estimates of `tokens` tokens each."""
     mean = float(nats.sum() / tokens.sum())
     spread = float((nats - mean * tokens).square().sum()) * len(nats) / max(len(nats) - 1, 1)
-    return Score(mean, math.sqrt(spread) / float(tokens.sum()), mean_by_noise_level(loss_by_level))
+    return mean, math.sqrt(spread) / float(tokens.sum())
+
+
+def score(nats: Tensor, tokens: Tensor, loss_by_level: Tensor) -> Score:
+    return Score(*mean_and_stderr(nats, tokens), mean_by_noise_level(loss_by_level))
 
 
 def _terms(
@@ -96,9 +100,8 @@ def _terms(
         log_p[tokens] = picked
         if needs_sum:
             gain = _gain(log_p[tokens, 1], alpha_t[tokens], alpha_s[tokens], process.vocab_size)
-            log_sum[tokens] = (
-                exps.to(scale.dtype).mul_((gain * scale)[:, None].to(scale.dtype)).log1p_().sum(-1)
-            )
+            factor = (gain * scale)[:, None].to(scale.dtype)
+            log_sum[tokens] = exps.to(scale.dtype).mul_(factor).log1p_().sum(-1)
     nll = -log_p[:, 0]
     if architecture.autoregressive:
         return nll, nll

@@ -19,7 +19,7 @@ class FirstPass(NamedTuple):
     """The rows that input self-conditioning runs ahead, and the tokens it takes sc from."""
 
     inputs: Inputs
-    index: Tensor
+    place: Tensor
 
 
 class TrainingBatch(NamedTuple):
@@ -60,7 +60,7 @@ def training_batch(
 
     p = 0.0 if architecture.autoregressive else settings.self_cond_p
     gate = self_cond_gate(seed, step, samples, p)
-    conditioned, first_pass = targets.index[gate[targets.row]], None
+    conditioned, first_pass = targets.place[gate[targets.row]], None
     if settings.self_cond_site == "input" and p > 0:
         conditioned, first_pass = _first_pass(inputs, gate, math.ceil(len(samples) * p))
     return TrainingBatch(inputs, targets, conditioned, first_pass, int(packed.scored.sum()))
@@ -92,7 +92,7 @@ def training_loss(
     if batch.first_pass is not None:
         with torch.set_grad_enabled(through_sc):
             guess = _take(
-                placement.hidden(network, batch.first_pass.inputs), batch.first_pass.index
+                placement.hidden(network, batch.first_pass.inputs), batch.first_pass.place
             )
             sc = SelfConditioning(head.expected_embedding(guess, network.table), batch.conditioned)
         hidden = placement.hidden(network, batch.inputs, sc)
@@ -105,7 +105,7 @@ def training_loss(
             hidden = network.condition(hidden, SelfConditioning(values, batch.conditioned))
 
     targets = batch.targets
-    scored = _take(hidden, targets.index)
+    scored = _take(hidden, targets.place)
     return head.cross_entropy(scored, network.table, targets.clean, targets.weight)
 
 

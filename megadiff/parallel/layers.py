@@ -132,6 +132,7 @@ class _Product(nn.Module):
     """What the column and row layers share: a plain output, and arithmetic in the input's type."""
 
     layers: ShardedLayers
+    weight: nn.Parameter
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x)[0]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -54,24 +54,23 @@ class Shard(NamedTuple):
         ]
 
 
-def mark(parameter: nn.Parameter, dim: int, cuts: list[Cut], replicated: bool = False) -> None:
+def mark(parameter: Any, dim: int, cuts: list[Cut], replicated: bool = False) -> None:
     """Declare which cuts of its module's `weight` a parameter holds."""
-    # DeepSpeed's gradient norm counts a parameter on every rank only if it has the second mark.
-    vars(parameter).update(whole_cuts=(dim, cuts), tensor_model_parallel=not replicated)
+    parameter.whole_cuts = dim, cuts
+    # Without this, DeepSpeed's gradient norm counts the parameter on the first rank only.
+    parameter.tensor_model_parallel = not replicated
 
 
 def shards_of(network: nn.Module) -> list[Shard]:
-    shards = []
-    for name, parameter in network.named_parameters():
-        shard = Shard(parameter, name, 0, [], True)
-        if marked := getattr(parameter, "whole_cuts", None):
-            weight = f"{name.rpartition('.')[0]}.weight"
-            shards.append(
-                Shard(parameter, weight, *marked, not vars(parameter)["tensor_model_parallel"])
-            )
-        else:
-            shards.append(shard._replace(cuts=[Cut(0, shard.shape[0], 0)]))
-    return shards
+    return [_shard(name, parameter) for name, parameter in network.named_parameters()]
+
+
+def _shard(name: str, parameter: Any) -> Shard:
+    if not hasattr(parameter, "whole_cuts"):
+        shard = Shard(parameter, name, 0, [], replicated=True)
+        return shard._replace(cuts=[Cut(0, shard.shape[0], 0)])
+    (dim, cuts), module = parameter.whole_cuts, name.rpartition(".")[0]
+    return Shard(parameter, f"{module}.weight", dim, cuts, not parameter.tensor_model_parallel)
 
 
 def slice_reader(whole: Callable[[str], Tensor]) -> Reader:

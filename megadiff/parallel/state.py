@@ -1,6 +1,6 @@
 """Between ranks' partitions of the training state and whole tensors, one tensor at a time."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -24,7 +24,7 @@ class State:
         for shard in shards:
             self.zero.set(shard.parameter, kind, shard.assemble(read))
 
-    def pieces(self, kinds: dict[str, Sequence[Shard]]) -> list[Piece]:
+    def pieces(self, kinds: Mapping[str, Sequence[Shard]]) -> list[Piece]:
         """This rank's share of the state in host memory. Shares are near equal in bytes."""
         group, pieces = self.ranks.zero_group, []
         loads = [0] * group.size()

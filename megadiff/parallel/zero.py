@@ -135,7 +135,7 @@ def _quietly() -> Iterator[None]:
 
 def _groups(ranks: Ranks) -> SimpleNamespace:
     """DeepSpeed's `mpu`. It must not learn of sequence parallelism, or it changes its divisor."""
-    methods = {}
+    methods: dict[str, Callable[..., Any]] = {}
     for name, group in (("data", ranks.zero_group), ("model", ranks.tensor_group)):
         methods[f"get_{name}_parallel_group"] = lambda group=group: group
         methods[f"get_{name}_parallel_rank"] = group.rank

@@ -20,7 +20,7 @@ from megadiff.diffusion.batch import (
     mean_by_noise_level,
     sum_by_noise_level,
 )
-from megadiff.diffusion.bound import bound_sums, score
+from megadiff.diffusion.bound import bound_sums, mean_and_stderr
 from megadiff.diffusion.objective import TrainingBatch, training_batch, training_loss
 from megadiff.diffusion.packing import Example
 from megadiff.model.initial_weights import initial_weight
@@ -169,22 +169,20 @@ class Learner:
         layout, length = self.ranks.layout, self.architecture.model.seq_len
         count, size = len(examples), layout.micro_batch
         tokens = torch.tensor([len(ids) - prompt_len for ids, prompt_len in examples])
-        nats, levels = torch.zeros(count, dtype=torch.float64), torch.zeros(2, NOISE_LEVELS)
-        for start in range(
-            self.ranks.data_rank * size, count + -count % (size * layout.data), size * layout.data
-        ):
+        nats = torch.zeros(count, dtype=torch.float64)
+        for turn in range(0, count, size * layout.data):
             # Every rank runs as many full batches, since ZeRO-3 gathers weights for each.
+            start = turn + self.ranks.data_rank * size
             samples = range(start, start + size)
             batch = [examples[sample % count] for sample in samples]
+            estimate = partial(bound_sums, self.network, self.placement, batch, samples, length)
             with self.layers.micro_step(first=True):
-                sums = self.zero.run(
-                    partial(bound_sums, self.network, self.placement, batch, samples, length)
-                )
+                sums = self.zero.run(estimate)
             nats[start : start + size] = sums.nats[: max(count - start, 0)]
         nats = nats.to(self.ranks.device)
         dist.all_reduce(nats, group=self.ranks.zero_group)
-        result = score(nats.cpu(), tokens, levels)
-        return {"nll_bound": result.nll_bound, "nll_bound_stderr": result.nll_bound_stderr}
+        mean, stderr = mean_and_stderr(nats.cpu(), tokens)
+        return {"nll_bound": mean, "nll_bound_stderr": stderr}
 
     def _restart(self, updates: int) -> None:
         self.optimizer.updates = updates

@@ -64,7 +64,7 @@ def test_with_clean_context_no_canvas_sees_its_own_clean_tokens():
         tokens = batch.inputs.tokens.clone()
         tokens[:, 4 * canvas : 4 * canvas + 4] = EOT
         before, after = (
-            placement.hidden(network, inputs)[batch.targets.index].view(4, 8, -1)
+            placement.hidden(network, inputs)[batch.targets.place].view(4, 8, -1)
             for inputs in (batch.inputs, batch.inputs._replace(tokens=tokens))
         )
         assert (before != after).any(-1).any(0).tolist() == [seen > canvas for seen in range(8)]
@@ -76,7 +76,7 @@ def test_a_prompt_is_clean_unscored_and_cut_into_canvases_from_its_end():
     assert batch.inputs.tokens[0, 2:8].tolist() == ids[:6].tolist()
     assert batch.inputs.positions[0, 2] == 0
     assert batch.inputs.time[0, :2].tolist() == [0, 0]
-    assert batch.targets.index.tolist() == list(range(8, 16))
+    assert batch.targets.place.tolist() == list(range(8, 16))
     assert batch.targets.clean.tolist() == [*ids[6:], EOT, EOT, EOT]
 
 
