@@ -45,7 +45,7 @@ class _Differentiable(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor, Tensor]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return None, *ctx.attention.backward(grad.contiguous(), *ctx.saved_tensors)
 
 

@@ -38,10 +38,16 @@ def check_attention(
 
     attention = backend(mask, device, slopes)
     attend = partial(Attention.__call__, attention) if in_parts else attention
-    found = with_gradients(attend, [x.to(device) for x in tensors])
+    what = f"The attention back end {backend.__name__}"
+    try:
+        found = with_gradients(attend, [x.to(device) for x in tensors])
+    except Exception as error:  # Each compiler has its own, as for too little shared memory.
+        raise UserError(
+            f"{what} cannot run here; set another kernels.attention\n{error}"
+        ) from error
     reference = plain_attention(mask, torch.device("cpu"), slopes)
     expected = with_gradients(reference, [x.float() for x in tensors])
-    require_close(f"The attention back end {backend.__name__}", found, expected, TOLERANCE)
+    require_close(what, found, expected, TOLERANCE)
 
 
 def random_heads(

@@ -13,7 +13,7 @@ _COMPILED_ROWS = (8192, 4096, 2048, 1024, 512)
 def compiled(function: Callable[..., Any], fullgraph: bool = False) -> Callable[..., Any]:
     # Inductor's timing-based choices would change the numerics between runs. Shapes are static
     # because a resumed run meets them in another order, and the first would shape the kernel.
-    options = {"deterministic": True}
+    options: dict[str, Any] = {"deterministic": True}
     return torch.compile(function, fullgraph=fullgraph, dynamic=False, options=options)
 
 

@@ -78,20 +78,22 @@ def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 def block_mask(mask: Mask, device: torch.device) -> BlockMask:
     bounds = mask.bounds()
     partial, full = classify_blocks(bounds, mask.n_keys)
-    tables = (
-        # One for all heads. The kernels step from row to row by the heads' stride, which only a
-        # view of a flat tensor gets right when other sizes are 1 too.
-        upload(table.flatten(), device).view(len(table), 1, *table.shape[1:])
-        for blocks in (partial, full, partial.mT, full.mT)
-        for table in listed(blocks)
-    )
-    return BlockMask(
-        (mask.n_queries, mask.n_keys),
-        *tables,
-        BLOCK_SIZE=(BLOCK, BLOCK),
-        # Only partial blocks call it, but its lookups cost the whole kernel registers.
-        mask_mod=_within(bounds, device) if partial.any() else noop_mask,
-    )
+    tables: dict[str, Any] = {}
+    for name, blocks in {
+        "kv": partial,
+        "full_kv": full,
+        "q": partial.mT,
+        "full_q": full.mT,
+    }.items():
+        for kind, table in zip(("num_blocks", "indices"), listed(blocks), strict=True):
+            # One for all heads. The kernels step from row to row by the heads' stride, which only
+            # a view of a flat tensor gets right when other sizes are 1 too.
+            shape = len(table), 1, *table.shape[1:]
+            tables[f"{name}_{kind}"] = upload(table.flatten(), device).view(shape)
+    # Only partial blocks call it, but its lookups cost the whole kernel registers.
+    mask_mod = _within(bounds, device) if partial.any() else noop_mask
+    lengths = mask.n_queries, mask.n_keys
+    return BlockMask(lengths, **tables, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=mask_mod)
 
 
 def _within(bounds: Tensor, device: torch.device) -> Callable[..., Tensor]:

@@ -5,6 +5,7 @@ from megadiff.errors import UserError
 from megadiff.kernels import compiling, head
 from megadiff.kernels.backends import attention_backend, head_kernel, require_package
 from megadiff.kernels.check import check_attention
+from megadiff.kernels.flash import TorchFlash
 from megadiff.kernels.tiles import CpuTiles
 from tests.kernels.cases import CPU
 from tests.models import small_architecture
@@ -49,6 +50,11 @@ def test_the_start_up_check_tells_right_from_wrong(options):
     check_attention(backend, architecture, CPU, torch.bfloat16)
     with pytest.raises(UserError, match=r"Wrong is 5\.0% away"):
         check_attention(Wrong, architecture, CPU, torch.float32)
+
+
+def test_a_kernel_that_cannot_start_is_one_message():
+    with pytest.raises(UserError, match="TorchFlash cannot run here"):
+        check_attention(TorchFlash, small_architecture(), CPU, torch.bfloat16)
 
 
 def test_ragged_chunks_reach_the_compiler_in_five_sizes(monkeypatch):

@@ -33,6 +33,7 @@ def interpret():
 
 
 def test_the_interpreter_gives_the_reference():
+    pytest.importorskip("triton", minversion="3.7")  # Before it, loops fail under NumPy 2.4.
     # Triton reads the switch as it is imported.
     command = [sys.executable, "-c", "from tests.kernels.test_triton import *; interpret()"]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True)

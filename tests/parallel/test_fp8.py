@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import megadiff
 from megadiff.errors import UserError
-from megadiff.parallel import transformer_engine
 from tests.models import small_config
 from tests.parallel.runs import sharded_runs
 from tests.sources import source_of
@@ -79,15 +79,17 @@ def test_transformer_engines_source_has_all_that_we_call():
     assert 'kwargs.pop("use_reentrant"' in (source / "pytorch/distributed.py").read_text()
     theirs["checkpoint"] = {"use_reentrant"}
 
+    tree = ast.parse(Path(megadiff.__path__[0], "parallel/transformer_engine.py").read_text())
+    recipes = next(node.value for node in tree.body if isinstance(node, ast.Assign))
     calls = {
         ast.unparse(node.func): {keyword.arg for keyword in node.keywords}
-        for node in ast.walk(ast.parse(Path(transformer_engine.__file__).read_text()))
+        for node in ast.walk(tree)
         if isinstance(node, ast.Call)
     }
     assert {"is_first_microbatch"} == calls["forward"] <= theirs["Linear.forward"]
     ours = {call[8:]: names for call, names in calls.items() if call.startswith("self.te.")}
     assert ours.keys() == {"Linear", "autocast", "checkpoint"}
-    for recipe, available in transformer_engine.RECIPES.values():
+    for recipe, available in ast.literal_eval(recipes).values():
         assert recipe in theirs
         ours[available] = {"return_reason"}
     for name, keywords in ours.items():

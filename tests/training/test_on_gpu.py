@@ -58,7 +58,7 @@ def test_fp8_follows_bf16_and_hands_its_checkpoint_back(library, data, unbroken,
     """Stale FP8 weights would stop the loss from falling."""
     skip_without_fp8(library)
     losses(data, tmp_path, f"precision.fp8={library} train.recompute=true train.stop_after=15")
-    found = losses(data, tmp_path)
+    found = losses(data, tmp_path, "run.allow_changes=true")
     assert found != unbroken
     torch.testing.assert_close(found, unbroken, rtol=0.02, atol=0)
 
