@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
     add = parser.add_argument
     add("--data", required=True, help="a prepared data set (its validation split) or a text file")
+    add("--encoding", default="utf-8", help="of a text file")
     add("--sequences", type=positive_int, metavar="N", help="score only the first N")
     add("--bound-steps", type=positive_int, metavar="N", help="the bound's steps (default: 128)")
     add("--repeats", type=positive_int, metavar="N", help="noise draws for each sequence")
@@ -49,10 +50,18 @@ def run(args: argparse.Namespace) -> Result | None:
         track = _progress if first and sys.stderr.isatty() else iter
         steps = args.bound_steps or DEFAULT_STEPS
         scores = evaluate(
-            model, args.data, args.sequences, steps, args.repeats, args.seed, group, track
+            model,
+            args.data,
+            args.sequences,
+            steps,
+            args.repeats,
+            args.seed,
+            args.encoding,
+            group,
+            track,
         )
     if judge:
-        reference = held_out(model, args.data, args.samples)
+        reference = held_out(model, args.data, args.samples, args.encoding)
         scores["sample_quality"] = sample_quality(
             model, judge, args.samples, sampling, args.seed, reference
         )

@@ -96,12 +96,13 @@ class Decoder:
             rows = order[start : start + batch_size]
             batch, batch_keys = [prompts[row] for row in rows], [keys[row] for row in rows]
             longest = max(lengths[row] for row in rows)
-            for tokens, final in self.frames(batch, longest, sampling, seed, batch_keys):
-                for row, ids in zip(rows, tokens.tolist(), strict=True) if final else ():
-                    results[row] += ids
-        return [self.cut(ids[:n], sampling) for ids, n in zip(results, lengths, strict=True)]
+            frames = self.frames(batch, longest, sampling, seed, batch_keys)
+            new = torch.cat([tokens for tokens, final in frames if final], dim=1)
+            for row, ids in zip(rows, new.tolist(), strict=True):
+                results[row] = self._cut(ids[: lengths[row]], sampling)
+        return results
 
-    def cut(self, ids: list[int], sampling: Sampling) -> list[int]:
+    def _cut(self, ids: list[int], sampling: Sampling) -> list[int]:
         eot = self.architecture.eot_id
         return ids[: ids.index(eot) + 1] if sampling.stop_at_eot and eot in ids else ids
 
@@ -126,7 +127,8 @@ class Decoder:
         padded = [[architecture.eot_id] * (end + autoregressive - len(p)) + [*p] for p in prompts]
         context = torch.tensor(padded, dtype=torch.long, device=device)
         shape = (sampling, len(prompts), end + new_tokens + -new_tokens % canvas_len)
-        passes, self._idle = self._idle.get(shape), {}
+        purpose = (*shape, self.network.table.data_ptr())  # Graphs hold the weights' addresses.
+        passes, self._idle = self._idle.get(purpose), {}
         passes = passes or Passes(self.network, *shape)
         cache = passes.cache
         cache.reset([end - len(prompt) for prompt in prompts])
@@ -149,7 +151,7 @@ class Decoder:
                 if new_tokens <= 0 or (sampling.stop_at_eot and ended.all()):
                     break
         if device.type == "cuda":
-            self._idle = {shape: passes}
+            self._idle = {purpose: passes}
 
 
 def _draws(seed: int, keys: Tensor, index: int, step: int, width: int) -> Tensor:

@@ -11,28 +11,27 @@ import torch.distributed as dist
 
 from megadiff.config.data import DataConfig
 from megadiff.data.corpus import Corpus, Example, text_examples
+from megadiff.data.indexed import is_indexed
 from megadiff.diffusion.batch import NOISE_LEVELS
 from megadiff.diffusion.bound import DEFAULT_STEPS, bound_sums, score
 from megadiff.diffusion.packing import packed_length
 from megadiff.errors import UserError
 from megadiff.inference.model import LanguageModel
 
-# A standard error needs this many estimates, and the bound's steps this many canvases.
-_MIN_ESTIMATES, _MIN_CANVASES = 16, 256
-
 
 def held_out(
-    model: LanguageModel, data: str | Path, sequences: int | None = None
+    model: LanguageModel, data: str | Path, sequences: int | None = None, encoding: str = "utf-8"
 ) -> Sequence[Example]:
     """The validation split of a prepared data set, or all of a text file."""
     seq_len = model.architecture.model.seq_len
-    if Path(data).is_file():
-        return text_examples(data, model.tokenizer, seq_len)[:sequences]
-    corpus = Corpus.open(DataConfig(path=str(data)))
+    indexed = is_indexed(str(data))  # Megatron's files name no tokenizer, so take the model's.
+    if Path(data).is_file() and not indexed:
+        return text_examples(data, model.tokenizer, seq_len, encoding)[:sequences]
+    corpus = Corpus.open(DataConfig(path=str(data), tokenizer=str(model.path) if indexed else None))
     if corpus.tokenizer.fingerprint != model.tokenizer.fingerprint:
         raise UserError(
             "--data was prepared with another tokenizer than the model's; give the text file "
-            "itself, or prepare it again with --tokenizer set to the model's checkpoint or export"
+            f"itself, or prepare it again with --tokenizer {model.path}"
         )
     examples = corpus.validation_examples(seq_len, sequences)
     if not examples:
@@ -47,23 +46,24 @@ def evaluate(
     steps: int = DEFAULT_STEPS,
     repeats: int | None = None,
     seed: int = 0,
+    encoding: str = "utf-8",
     group: dist.ProcessGroup | None = None,
     track: Callable[[Sequence[int]], Iterable[int]] = iter,
 ) -> dict[str, Any]:
     """What `megadiff eval --json` prints. The ranks of a gloo `group` share out the batches."""
     architecture, scorer = model.architecture, model.scorer
-    canvas_len, examples = architecture.diffusion.canvas_len, held_out(model, data, sequences)
+    canvas_len, examples = (
+        architecture.diffusion.canvas_len,
+        held_out(model, data, sequences, encoding),
+    )
     digest, counts, text_bytes, length = hashlib.sha256(), [], 0, 0
     for ids, prompt_len in examples:
         digest.update(f"{len(ids)} {prompt_len}".encode() + ids.astype("<i8").tobytes())
         counts.append(len(ids) - prompt_len)
         text_bytes += model.tokenizer.count_bytes(ids[prompt_len:])
         length = max(length, packed_length([(ids, prompt_len)], canvas_len))
-    if architecture.autoregressive:
-        repeats = 1
-    elif repeats is None:
-        canvases = sum(math.ceil(count / canvas_len) for count in counts)
-        repeats = math.ceil(max(_MIN_ESTIMATES / len(counts), min(_MIN_CANVASES / canvases, 64)))
+    exact = architecture.autoregressive
+    repeats = 1 if exact else repeats or _enough_repeats(counts, canvas_len)
 
     # Batches are the same however many ranks there are, and each adds only zeros to the others'.
     estimates, rows = range(len(examples) * repeats), scorer.batch_rows(length)
@@ -81,7 +81,6 @@ def evaluate(
         dist.all_reduce(tensor, group=group)
 
     found, tokens = score(nats, torch.tensor(counts * repeats), levels.sum(0)), sum(counts)
-    exact = architecture.autoregressive
     return {
         "nll_bound": found.nll_bound,
         "nll_bound_stderr": found.nll_bound_stderr,
@@ -99,3 +98,10 @@ def evaluate(
         "seed": seed,
         "data_hash": digest.hexdigest()[:32],
     }
+
+
+def _enough_repeats(counts: Sequence[int], canvas_len: int) -> int:
+    """For 16 estimates, which a standard error needs, and if cheap for several of every step."""
+    canvases = sum(math.ceil(count / canvas_len) for count in counts)
+    cheap = min(1024 / canvases, 65_536 / sum(counts), 64)
+    return math.ceil(max(16 / len(counts), cheap))

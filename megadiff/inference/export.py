@@ -38,7 +38,7 @@ from megadiff.kernels.precision import DTYPES
 
 EXPORT_DTYPES = DTYPES | {"fp16": torch.float16}
 SHARD_BYTES = 2**30  # One shard is in memory at a time.
-_OWN_CLASSES = {
+_OWN_CLASSES: dict[str, Any] = {
     "model_type": "megadiff",
     "architectures": ["MegadiffForCausalLM"],
     "auto_map": {
@@ -91,6 +91,8 @@ def export(
 
 
 def _check_target(out: Path, source: Path, overwrite: bool) -> None:
+    if out.is_mount() or out == Path.cwd():
+        raise UserError(f"{out} is in use as a folder and cannot be replaced; give one inside it")
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
     is_export = (out / CONFIG).is_file() and "megadiff" in read_json(out / CONFIG)
@@ -133,10 +135,10 @@ def _write_weights(source: Weights, layout: Layout, dtype: torch.dtype, folder: 
         shards[-1].append(name)
         room, total = room - size, total + size
 
-    index = {}
+    index: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        file, tensors = SINGLE_FILE if len(shards) == 1 else file, {}
+        file, tensors = SINGLE_FILE if len(shards) == 1 else file, dict[str, torch.Tensor]()
         for name in names:
             rows = source.read(name).to(dtype).split([shape[0] for shape in layout[name].values()])
             tensors.update(zip(layout[name], rows, strict=True))
@@ -154,18 +156,19 @@ def _write_description(
     source: Weights, classes: dict[str, Any], dtype: torch.dtype, folder: Path
 ) -> None:
     architecture, stock = source.architecture, classes is not _OWN_CLASSES
-    special = {"eos_token_id": architecture.eot_id, "pad_token_id": architecture.eot_id}
     ours = {
         "version": EXPORT_VERSION,
         "architecture": architecture.to_dict(),
         "provenance": source.provenance,
     }
     general = {"vocab_size": architecture.vocab_size, "dtype": str(dtype).removeprefix("torch.")}
-    eos = {"eos_token_id": architecture.eot_id}
-    _write_json(folder / CONFIG, classes | general | eos | {"megadiff": ours})
+    # Not the padding id here: a Llama would never train that row of its embedding.
+    end = {"eos_token_id": architecture.eot_id}
+    _write_json(folder / CONFIG, classes | general | end | {"megadiff": ours})
     # Left unset, transformers would keep only the 50 likeliest tokens.
     defaults = {"top_k": 0, "bos_token_id": architecture.eot_id} if stock else vars(Sampling())
-    _write_json(folder / "generation_config.json", {"do_sample": True, **special, **defaults})
+    sampling = {"do_sample": True, "pad_token_id": architecture.eot_id, **end, **defaults}
+    _write_json(folder / "generation_config.json", sampling)
 
     _write_tokenizer(source.tokenizer, stock, folder)
     texts = {"README.md": model_card(architecture, source.provenance, stock)}

@@ -1,8 +1,10 @@
 """A model for lm-evaluation-harness. Run this module as you would run `lm_eval`."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
+import torch
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
@@ -31,6 +33,7 @@ class HarnessModel(LM):
         **options: Any,
     ) -> None:
         super().__init__()
+        device = device if torch.cuda.is_available() else None  # The harness's default is cuda:0.
         self.model = load(pretrained, device, dtype) if isinstance(pretrained, str) else pretrained
         self.bound, self.seed, self.options = (bound_steps, repeats, seed), seed, options
         self.encode, self.seq_len = (
@@ -41,7 +44,7 @@ class HarnessModel(LM):
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         pairs = [self._pair(*request.args) for request in requests]
         scores = self.model.scorer.likelihoods(pairs, *self.bound)
-        greedy = Sampling(**self.options | {"temperature": 0.0, "stop_at_eot": False})
+        greedy = replace(Sampling(**self.options), temperature=0.0, stop_at_eot=False)
         # The answers to one question share one greedy continuation.
         longest: dict[tuple[int, ...], int] = defaultdict(lambda: 1)
         for context, answer in pairs:
@@ -90,7 +93,7 @@ class HarnessModel(LM):
 
     def _complete(self, jobs: list[tuple[tuple[int, ...], int, Sampling]]) -> list[list[int]]:
         """Each (prompt, new tokens, sampling), batched with its like."""
-        alike, results = defaultdict(list), {}
+        alike, results = defaultdict(list), dict[int, list[int]]()
         for index, (_, new, sampling) in enumerate(jobs):
             alike[new, sampling].append(index)
         for (new, sampling), indices in alike.items():

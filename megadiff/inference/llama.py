@@ -32,7 +32,7 @@ _MODULES = {
     "down": ["mlp.down_proj"],
 }
 # The constants of model/positions.py. A config that sets others does not fit.
-_ROPE_CONSTANTS = {
+_ROPE_CONSTANTS: dict[str, dict[str, Any]] = {
     "yarn": {"beta_fast": 32, "beta_slow": 1, "truncate": True},
     "llama3": {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
 }

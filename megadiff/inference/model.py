@@ -36,7 +36,8 @@ class Update(NamedTuple):
 class LanguageModel:
     """The keyword `options` of `generate` and `stream` are the fields of `Sampling`."""
 
-    def __init__(self, network: Network, tokenizer: Tokenizer) -> None:
+    def __init__(self, network: Network, tokenizer: Tokenizer, path: Path | None = None) -> None:
+        self.path = path  # The checkpoint or export that it came from
         self.network, self.tokenizer, self.architecture = network, tokenizer, network.architecture
         self.decoder, self.scorer = Decoder(network), Scorer(network)
 
@@ -150,7 +151,7 @@ def load(
         }
         verified.result()
     network.load_state_dict(state, assign=True)
-    return LanguageModel(network.requires_grad_(False), weights.tokenizer)
+    return LanguageModel(network.requires_grad_(False), weights.tokenizer, weights.path)
 
 
 def _checked_device(name: str | torch.device | None) -> torch.device:

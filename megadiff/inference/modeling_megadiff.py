@@ -65,7 +65,7 @@ class MegadiffForCausalLM(PreTrainedModel, GenerationMixin):
         logits: Any = plain_logits(self.network, input_ids, time)
         return CausalLMOutput(logits=logits)
 
-    def generate(  # type: ignore[override]
+    def generate(
         self,
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
@@ -78,9 +78,12 @@ class MegadiffForCausalLM(PreTrainedModel, GenerationMixin):
         known = [*_OPTIONS, "max_new_tokens", "do_sample", "num_return_sequences", "seed"]
         for ignored in ("pad_token_id", "use_cache"):
             options.pop(ignored, None)
+        eot = self.network.architecture.eot_id
+        if options.pop("eos_token_id", eot) not in (eot, [eot]):
+            raise UserError(f"generate stops only at token {eot}; leave eos_token_id unset")
         if unknown := options.keys() - known:
             raise UserError(f"generate has no option {min(unknown)}; it has {', '.join(known)}")
-        chosen = {name: options.get(name, getattr(defaults, name, None)) for name in known}
+        chosen: Any = {name: options.get(name, getattr(defaults, name, None)) for name in known}
         if chosen["do_sample"] is False:
             chosen["temperature"] = 0.0
         sampling = Sampling(**{name: chosen[name] for name in _OPTIONS if chosen[name] is not None})
@@ -93,7 +96,7 @@ class MegadiffForCausalLM(PreTrainedModel, GenerationMixin):
         seed = fresh_seed() if chosen["seed"] is None else chosen["seed"]
         self._choose_arithmetic()
         rows = self.sampler.complete(prompts, chosen["max_new_tokens"], sampling, seed)
-        longest, eot = max(map(len, rows)), self.network.architecture.eot_id
+        longest = max(map(len, rows))
         new = given.new_tensor([ids + [eot] * (longest - len(ids)) for ids in rows])
         return torch.cat([given, new], dim=1)
 

@@ -24,7 +24,7 @@ from megadiff.model.network import weight_shapes
 
 EXPORT_VERSION = 1
 CONFIG, SINGLE_FILE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-Shapes = Mapping[str, tuple[int, ...]]
+Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -95,11 +95,15 @@ def _open_folder(path: Path) -> Weights:
     layout = stored_layout(architecture, config["model_type"])
     files, shapes = _find_tensors(path)
     wanted = {key: shape for parts in layout.values() for key, shape in parts.items()}
-    _check_tensors(path, shapes, wanted)
 
     def stored(key: str) -> Tensor:
         with safe_open(files[key], "pt") as tensors:
             return tensors.get_tensor(key)
+
+    head, table = "lm_head.weight", "model.embed_tokens.weight"
+    if head not in wanted and {head, table} <= shapes.keys() and stored(head).equal(stored(table)):
+        del shapes[head]  # Some tied models store their table twice.
+    _check_tensors(path, shapes, wanted)
 
     def read(name: str) -> Tensor:
         return torch.cat([stored(key) for key in layout[name]])  # A copy, free of the file

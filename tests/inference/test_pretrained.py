@@ -83,6 +83,17 @@ def test_the_family_is_read_rightly(kind, options, tmp_path):
     assert_same_model(megadiff.load(tmp_path), stock, TEXT[:100])
 
 
+def test_a_tied_table_may_be_stored_twice_if_the_copies_agree(tmp_path):
+    stock = save_stock(tmp_path)
+    edit_json(tmp_path / "config.json", lambda config: config.update(tie_word_embeddings=True))
+    with pytest.raises(UserError, match="extra tensor, lm_head"):
+        open_pretrained(str(tmp_path))
+    stock.lm_head.weight.copy_(stock.model.embed_tokens.weight)
+    stock.save_pretrained(tmp_path, max_shard_size="40KB")
+    edit_json(tmp_path / "config.json", lambda config: config.update(tie_word_embeddings=True))
+    assert "unembedding.weight" not in open_pretrained(str(tmp_path)).names
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
