@@ -1,10 +1,12 @@
 """What a step holds and sends on real gloo ranks, beside `megadiff plan`'s formulas.
 
-python -m benchmarks.layout_costs
+python -m benchmarks.layout_costs [TEXT]   # only the layouts with TEXT in them
 """
 
 import ctypes
+import math
 import re
+import sys
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -24,7 +26,7 @@ M_MMAP_THRESHOLD = -3
 MODEL = (
     "model.d_model=256 model.n_layers=6 model.n_heads=8 model.n_kv_heads=4 model.ffn_dim=768 "
     "model.seq_len=512 diffusion.canvas_len=64 model.vocab_size=4096 precision.dtype=fp32 "
-    "train.global_batch_size=4 train.micro_batch_size=2"
+    "train.global_batch_size=4 train.micro_batch_size=1"
 )
 LAYOUTS = {
     1: ["", "train.recompute=true", "train.compile=true"],
@@ -120,6 +122,8 @@ def measure(overrides, peak=False):
                 memory_per_rank(config, architecture, ranks.layout, "cpu").values()
             ),
         }
+        if config.parallel.zero_stage == 3:  # Its own hooks hide the blocks' tensors.
+            found["activations"] = math.nan
         if ranks.world_size > 1:
             with Traffic() as traffic:
                 step()
@@ -128,20 +132,20 @@ def measure(overrides, peak=False):
             before = resident_bytes("VmRSS")
             _, step = ready()
             Path("/proc/self/clear_refs").write_text("5")
-            step()
+            step(), step()  # Memory counts once it is touched.
             found["peak"] = resident_bytes("VmHWM") - before
     return found
 
 
-def main():
+def main(only=""):
     columns = ("optimizer", "activations", "sent", "sent_formula", "peak", "peak_formula")
     print(f"| Ranks | Layout | {' | '.join(columns)} |  (MiB on the first rank)")
     for world_size, layouts in LAYOUTS.items():
-        for layout in layouts:
+        for layout in (layout for layout in layouts if only in layout):
             found = run_ranks(measure, world_size, f"{MODEL} {layout}", True)[0]
             cells = " | ".join(f"{found[column] / 2**20:.0f}" for column in columns)
             print(f"| {world_size} | `{layout}` | {cells} |", flush=True)
 
 
 if __name__ == "__main__":
-    import_module("benchmarks.layout_costs").main()  # Ranks find `measure` by its module's name.
+    import_module("benchmarks.layout_costs").main(*sys.argv[1:])  # Ranks find `measure` by its module's name.

@@ -57,6 +57,12 @@ def table_rows(architecture: Architecture, tensor: int) -> int:
     return -(-architecture.vocab_size // (VOCAB_MULTIPLE * tensor)) * VOCAB_MULTIPLE
 
 
+def gathered_parameters(architecture: Architecture, tensor: int) -> int:
+    """What ZeRO-3 holds whole at once: the head's table, the block in use and the next."""
+    table = table_rows(architecture, tensor) * architecture.model.d_model
+    return table + 2 * block_matrices(architecture.model, tensor)
+
+
 def parameters(architecture: Architecture, tensor: int | None = None) -> int:
     """The model's parameters or, given `tensor`, those that one rank of so many holds."""
     model, width = architecture.model, architecture.model.d_model

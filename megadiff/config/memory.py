@@ -24,14 +24,15 @@ def memory_per_rank(
     held, zero = cost.parameters(architecture, layout.tensor), layout.data * layout.context
     rows = cost.table_rows(architecture, layout.tensor)
     table = rows * model.d_model
-    bucket = min(held, ZERO_BUCKET)
     tokens = layout.micro_batch * model.seq_len // layout.context
 
     weights = size * held
-    if stage == 3:  # Its partition, and the table and the blocks in use or prefetched
-        weights = size * (held // zero + table + 2 * cost.block_matrices(model, layout.tensor))
-    # Stage 1 sums whole fp32 gradients; the later ones keep a partition and a bucket.
-    gradients = 4 * held if stage == 1 else 4 * (held // zero + bucket)
+    if stage == 3:
+        weights = size * (held // zero + cost.gathered_parameters(architecture, layout.tensor))
+    # Stage 1 sums whole fp32 gradients; the later ones keep a partition. Stage 2's bucket exists
+    # only in the backward pass, while activations are freed.
+    bucket = 4 * min(held, ZERO_BUCKET) * (stage == 3)
+    gradients = 4 * held if stage == 1 else 4 * held // zero + bucket
     chunk = min(head_chunk(rows, device), tokens)
     head = size * (chunk * rows + 5 * tokens * model.d_model) + table * (4 + 2 * (size == 2))
     compiled = device == "cuda" if config.train.compile is None else config.train.compile

@@ -24,12 +24,14 @@ def traffic_per_step(config: Config, architecture: Architecture, layout: Layout)
     homeward = 4 * (parallel.context_mode == "ring" and hops > 0)
     context = keys * (model.key_dim + model.head_dim) * (hops * ((2 + again) * size + 4) + homeward)
 
-    per_weight = {
-        1: 8 + size,
-        2: 8 * layout.micro_steps + size,
-        3: (4 + 2 * size) * layout.micro_steps,
+    held, steps = cost.parameters(architecture, layout.tensor), layout.micro_steps
+    # The backward pass has no need to gather the table again.
+    regathered = model.n_layers * cost.block_matrices(model, layout.tensor)
+    zero = {
+        1: (8 + size) * held,
+        2: (8 * steps + size) * held,
+        3: ((4 + size) * held + size * regathered) * steps,
     }[parallel.zero_stage]
-    zero = per_weight * cost.parameters(architecture, layout.tensor)
     return {
         "tensor": round(tensor * (1 - 1 / layout.tensor)),
         "context": context,

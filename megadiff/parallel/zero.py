@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megadiff.config.cost import block_matrices
+from megadiff.config.cost import block_matrices, gathered_parameters
 from megadiff.config.layout import ZERO_BUCKET
 from megadiff.config.schema import Config
 from megadiff.model.block import Block
@@ -45,6 +45,8 @@ class Zero:
             # But its gradient is taken after each pass through it, which is wrong for two.
             if config.diffusion.self_cond_detach or config.diffusion.self_cond_site == "readout":
                 deepspeed.utils.set_z3_leaf_modules(root, [Block])
+            for block in network.blocks:
+                _save_weights_by_reference(block)
             deepspeed.zero.register_external_parameter(root, network.table)
         with _quietly():
             self.engine, *_ = deepspeed.initialize(
@@ -122,6 +124,27 @@ class Zero:
             self.engine.empty_partition_cache()
 
 
+def _save_weights_by_reference(block: Any) -> None:
+    """A product saves its weight's transpose, which would keep the gathered copy alive."""
+    forward, weights = block.forward, list(block.parameters())
+
+    def pack(saved: Tensor) -> tuple[Any, ...]:
+        for weight in weights:
+            if weight.numel() and weight.data_ptr() == saved.data_ptr():
+                return weight, saved.shape, saved.stride()
+        return saved.detach(), saved.shape, saved.stride()
+
+    def unpack(packed: tuple[Any, ...]) -> Tensor:
+        source, shape, strides = packed
+        return source.detach().as_strided(shape, strides)
+
+    def forward_by_reference(*args: Any) -> Tensor:
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            return forward(*args)
+
+    block.forward = forward_by_reference
+
+
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """DeepSpeed prints its memory use at start-up, after a slow full collection each time."""
@@ -144,6 +167,7 @@ def _groups(ranks: Ranks) -> SimpleNamespace:
 
 
 def _settings(config: Config, ranks: Ranks, network: Network) -> dict[str, Any]:
+    tensor = ranks.layout.tensor
     bucket = min(sum(parameter.numel() for parameter in network.parameters()), ZERO_BUCKET)
     return {
         "train_micro_batch_size_per_gpu": ranks.layout.micro_batch,
@@ -161,9 +185,12 @@ def _settings(config: Config, ranks: Ranks, network: Network) -> dict[str, Any]:
             "stage": config.parallel.zero_stage,
             "overlap_comm": ranks.device.type == "cuda" and ranks.zero_group.size() > 1,
             "reduce_bucket_size": bucket,
-            "stage3_prefetch_bucket_size": block_matrices(config.model, ranks.layout.tensor),
+            # Unbounded, prefetching runs ahead of use until the whole model is gathered.
+            "stage3_max_live_parameters": gathered_parameters(network.architecture, tensor),
+            "stage3_prefetch_bucket_size": block_matrices(config.model, tensor),
             "stage3_param_persistence_threshold": 2 * config.model.d_model,  # The norms stay whole.
             "stage3_max_reuse_distance": 0,
+            "memory_efficient_linear": False,  # It would replace F.linear in the whole process.
             "sub_group_size": 2**62,  # One partition for each group of the optimizer's
         },
         "timers": {"throughput": {"enabled": False}},  # It synchronises at every micro-step.

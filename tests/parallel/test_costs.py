@@ -4,9 +4,10 @@ import pytest
 
 from benchmarks.layout_costs import measure
 from tests.models import SMALL
+from tests.parallel.runs import busy_learner, setting, take_step
 from tests.ranks import run_ranks
 
-MODEL = f"{SMALL} model.vocab_size=256 model.d_model=64 train.micro_batch_size=1"
+MODEL = f"{SMALL} model.vocab_size=256 model.n_layers=4 model.d_model=64 train.micro_batch_size=1"
 LAYOUTS = {
     "ZeRO-1": "parallel.zero_stage=1",
     "ZeRO-2": "parallel.zero_stage=2",
@@ -39,3 +40,28 @@ def test_saved_activations_are_divided(costs, layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_traffic_follows_the_formula(costs, layout):
     assert costs[layout]["sent"] == pytest.approx(costs[layout]["sent_formula"], rel=0.05)
+
+
+def blocks_gathered_after_forward():
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    from megadiff.diffusion.objective import training_loss
+    from megadiff.parallel.ranks import Ranks
+
+    config, architecture, batches = setting("parallel.zero_stage=3 model.n_layers=6")
+    with Ranks.start(config) as ranks:
+        learner, copies = busy_learner(config, architecture, ranks), []
+        take_step(learner, batches, 1)  # Prefetching starts with the second step.
+        for block in learner.network.blocks:
+            block.down.register_forward_pre_hook(
+                lambda layer, _: copies.append(StorageWeakRef(layer.weight.untyped_storage()))
+            )
+        batch = learner.prepare(batches[0][:4], 2)[0]
+        loss, _ = learner.zero.run(lambda: training_loss(learner.network, learner.placement, batch))
+        return loss.requires_grad, [not copy.expired() for copy in copies]
+
+
+def test_zero3_lets_go_of_a_blocks_weights_until_the_backward_pass():
+    has_graph, gathered = run_ranks(blocks_gathered_after_forward, 2)[0]
+    assert has_graph
+    assert gathered[:4] == [False] * 4
