@@ -25,7 +25,7 @@ PANELS = {
     "mfu": "MFU",
     "device_memory_bytes": "Peak device memory (bytes)",
 }
-_MOST_POINTS = 400  # Longer curves are drawn as means over runs of points.
+_MOST_POINTS = 200  # Longer curves are drawn as means over runs of points.
 
 
 def read_curves(run: Path) -> Curves:
@@ -67,5 +67,6 @@ def draw(runs: Sequence[tuple[str, Curves]], out: Path) -> None:
 def _plot(axes: Axes, points: np.ndarray, colour: str) -> Artist:
     if len(points) > _MOST_POINTS:
         axes.plot(*points.T, color=colour, alpha=0.2, linewidth=0.5)
-        points = np.array([run.mean(0) for run in np.array_split(points, _MOST_POINTS)])
+        width = -(-len(points) // _MOST_POINTS)
+        points = points[len(points) % width :].reshape(-1, width, 2).mean(1)
     return axes.plot(*points.T, color=colour, marker="." if len(points) < 30 else None)[0]

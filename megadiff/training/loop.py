@@ -154,16 +154,17 @@ class Loop:
         own = saved and saved.path == checkpoint_path(job.folder.path, saved.step)
         self.saver.last_step = progress.step if own else None
         stop = self.stop_now()
-        team.first(lambda: tracker.begin(progress, not stop and progress.step < job.last_step))
-        if stop or (own and progress.step >= job.last_step):
-            return stop
-
+        idle = stop or (own and progress.step >= job.last_step)
         self.watchdog.enter("the loading of weights")
-        if saved:
+        if saved and not idle:
             self.learner.load(saved, progress.updates)
             tracker.say(f"{'Resuming' if own else 'Forking'} from {saved.path}")
-        else:
+        elif not idle:
             self.learner.initialise(job.initial_weights())
+        # Only now, as building the learner may refuse the config.
+        team.first(lambda: tracker.begin(progress, not idle and progress.step < job.last_step))
+        if idle:
+            return stop
         if not own and (saved or job.last_step == 0):
             self.save()  # The folder must stand alone.
         return self.stop_now()

@@ -31,7 +31,7 @@ from megadiff.training.stopping import SIGNALS
 
 PERIOD_S = 30.0
 FAREWELL_S = 30.0
-_STATES = {"running": "RUNNING", "finished": "FINISHED", "failed": "FAILED"}
+_ENDINGS = {"finished": "FINISHED", "failed": "FAILED"}
 _RECORDS_A_CALL = 200
 
 
@@ -50,8 +50,8 @@ class Mirror:
         self._run: str | None = None
         self._sent = 0.0  # The time of the newest record that MLflow has.
         self._offset = 0  # Where that record starts in the journal.
-        self._status: dict[str, Any] = {}
-        self._published = 0
+        self._state: str | None = None
+        self._published = 0  # When the copy last changed, as of its publication.
         self._samples: set[Path] = set()
 
     def update(self, may_publish: Callable[[], bool] = lambda: True) -> None:
@@ -64,13 +64,13 @@ class Mirror:
         for sample in sorted(set(self._folder.samples.glob("step-*.txt")) - self._samples):
             client.log_artifact(run, str(sample), "samples")
             self._samples.add(sample)
-        if status["state"] != self._status.get("state"):
-            client.set_tag(run, "state", status["state"])
-            if status["state"] == "running":
+        if (state := status["state"]) != self._state:
+            client.set_tag(run, "state", state)
+            if state == "running":
                 client.update_run(run, "RUNNING")
             else:
-                client.set_terminated(run, _STATES.get(status["state"], "KILLED"))
-        self._status = status
+                client.set_terminated(run, _ENDINGS.get(state, "KILLED"))
+            self._state = state
         if not self._server and self._copy.stat().st_mtime_ns != self._published and may_publish():
             # `megadiff report --mlflow` may be publishing at the same moment.
             draft = staging_path(self._folder.path / self._copy.parent.name)
@@ -85,15 +85,14 @@ class Mirror:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "megadiff")
         artifacts = None if self._server else (self._folder.path / "mlflow-artifacts").as_uri()
         found = client.get_experiment_by_name(name)
-        experiment = found.experiment_id if found else client.create_experiment(name, artifacts)
+        kind = {"mlflow.experimentKind": "custom_model_development"}  # Or the UI expects traces.
+        experiment = (
+            found.experiment_id if found else client.create_experiment(name, artifacts, kind)
+        )
         identity = uuid.UUID(status["id"]).hex
         runs = client.search_runs([experiment], f"tags.megadiff_id = '{identity}'")
-        label = self._folder.path.name
-        run = (
-            runs[0]
-            if runs
-            else client.create_run(experiment, None, {"megadiff_id": identity}, label)
-        )
+        labels = {"megadiff_id": identity, "mlflow.runName": self._folder.path.name}
+        run = runs[0] if runs else client.create_run(experiment, tags=labels)
 
         tree = yaml.safe_load(self._folder.config.read_bytes())
         config = {f"{name}.{key}": str(value) for name in tree for key, value in tree[name].items()}

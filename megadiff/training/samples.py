@@ -37,18 +37,19 @@ class Sampler:
                 command,
                 stdin=subprocess.DEVNULL,
                 stdout=out,
-                stderr=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
                 env=helper_environment(),
             )
 
     def collect(self) -> str | None:
         """A line for the log, once the process has ended."""
-        if self._process is None or (code := self._process.poll()) is None:
+        if self._process is None or self._process.poll() is None:
             return None
-        self._process = None
-        if code:
+        process, self._process = self._process, None
+        complaint = process.communicate()[1].decode(errors="replace").strip().rpartition("\n")[2]
+        if process.returncode:
             staging_path(self._file).unlink()
-            return f"No sample of {self._file.stem}: `megadiff generate` ended with status {code}"
+            return f"No sample of {self._file.stem}: {complaint or 'its process was killed'}"
         return f"Wrote a sample to {staging_path(self._file).replace(self._file)}"
 
     def close(self) -> None:

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -77,6 +78,12 @@ def test_weights_verify_and_read_without_the_optimizer_state(tmp_path):
     (saved.path / "exp_avg-00000.safetensors").unlink()
     saved.verify(["model"])
     assert torch.equal(saved.read("model", "w"), WHOLE)
+
+
+def test_a_checkpoint_written_as_format_1_still_opens():
+    saved = Checkpoint.open(Path(__file__).with_name("format_1"))
+    saved.verify()
+    assert saved.architecture.vocab_size == 11 and torch.equal(saved.read("model", "w"), WHOLE)
 
 
 def test_a_newer_format_is_refused_and_not_called_damaged(tmp_path):

@@ -63,6 +63,14 @@ def test_somebody_elses_files_are_not_overwritten(run):
     assert_refused(run, "", "would be overwritten")
 
 
+def test_a_back_end_that_cannot_run_leaves_the_records_alone(halfway):
+    before = halfway.files
+    with pytest.raises(UserError, match=r"kernels\.attention"):
+        halfway.train("kernels.attention=flash_attn")
+    changed = {path.name for path, content in halfway.files.items() if before.get(path) != content}
+    assert changed == {"train.log"}
+
+
 def test_a_second_job_is_refused_on_every_rank(halfway):
     first = Claim(halfway.dir)
     try:

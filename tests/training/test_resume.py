@@ -37,7 +37,9 @@ def test_steps_after_the_last_save_and_a_torn_line_are_logged_once(halfway, unbr
 
 def test_layout_micro_batch_logging_and_the_datas_place_are_free(halfway, unbroken, data, tmp_path):
     moved = shutil.copytree(data, tmp_path / "moved")
-    halfway.train(f"train.micro_batch_size=1 log.every=2 data.path={moved}", ranks=2)
+    free = f"train.micro_batch_size=1 log.every=2 data.path={moved}"
+    split = "parallel.tensor=2 parallel.sequence=true train.stop_after=10"
+    halfway.train(f"{free} {split}", f"{free} parallel.zero_stage=3", ranks=2)
     assert [record["step"] for record in halfway.records] == [*range(1, 9), 10, 12]
     assert halfway.records[-1]["loss"] == pytest.approx(unbroken().records[-1]["loss"], abs=0.01)
     assert Checkpoint.open(halfway.dir).progress["changes"] == []

@@ -7,6 +7,8 @@ import time
 import pytest
 
 from megadiff.training.stopping import EXIT_S, Stop, StopRequest
+from megadiff.training.watchdog import Watchdog
+from tests.cluster.nodes import wait_for
 from tests.training.faults import Before, Signal, hang, wrap
 
 LEARNER = "megadiff.training.learner:Learner"
@@ -31,6 +33,14 @@ def test_a_signal_to_one_rank_stops_all_with_progress_saved(
     assert (result["checkpoint"] or "0").endswith(str(step))
     assert json.loads((run.dir / "status.json").read_text())["state"] == "interrupted"
     assert run.curve == unbroken(2).curve[:step]
+
+
+def test_a_rank_whose_torchrun_has_died_asks_to_stop(monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
+    with Watchdog(0, 600, StopRequest()) as watchdog:
+        watchdog.enter("step 1")
+        monkeypatch.setattr(os, "getppid", lambda: -1)
+        assert wait_for(watchdog.stop.reason, timeout=60) == Stop.INTERRUPTED
 
 
 def test_the_deadline_leaves_time_for_the_save(monkeypatch):

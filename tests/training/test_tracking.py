@@ -68,12 +68,16 @@ def test_mlflow_holds_one_run_across_jobs_and_can_be_rebuilt(run, tmp_path):
         "0.001",
     )
     assert {"version.torch", "version.megadiff"} < found.data.tags.keys()
+    assert found.info.run_name == "run"
 
     (run.dir / "mlflow.db").unlink()
+    (run.dir / "samples").mkdir()
+    (run.dir / "samples" / "step-00000004.txt").write_text("The sample")
     (tmp_path / "scratch").mkdir()
     mirror = Mirror(RunFolder(run.dir), tmp_path / "scratch")
     mirror.update()
     assert in_mlflow(run, tmp_path / "2.db")[1] == losses
+    assert any(run.dir.glob("mlflow-artifacts/*/artifacts/samples/step-00000004.txt"))
 
     # A rollback cuts the journal under the mirror's feet, and step 3 is logged anew.
     lines = [*run.records[:2], run.records[-1] | {"step": 3, "loss": 1.5, "time": 4e9}]
