@@ -30,7 +30,8 @@ from megadiff.training.samples import helper_environment
 from megadiff.training.stopping import SIGNALS
 
 PERIOD_S = 30.0
-FAREWELL_S = 30.0
+FAREWELL_S = 300.0  # The wait for the last update. A local one is only ever slow, not down.
+_SERVER_FAREWELL_S = 30.0
 _ENDINGS = {"finished": "FINISHED", "failed": "FAILED"}
 _RECORDS_A_CALL = 200
 
@@ -180,7 +181,7 @@ class MirrorProcess:
             assert self._process.stdin
             self._process.stdin.write("finish\n")
             self._process.stdin.close()
-        self._relay.join(FAREWELL_S)
+        self._relay.join(_SERVER_FAREWELL_S if os.getenv("MLFLOW_TRACKING_URI") else FAREWELL_S)
         if self._relay.is_alive():
             self._process.kill()
             self._say("MLflow is behind; `megadiff report RUN --mlflow` brings it up to date")
@@ -191,7 +192,6 @@ def _follow(folder: RunFolder) -> None:
     """Update until the trainer says to finish. If it dies, its successor carries on."""
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    os.nice(5)
     trainer, down, finishing = os.getppid(), False, False
     with tempfile.TemporaryDirectory(prefix="megadiff-") as scratch:
         mirror = Mirror(folder, Path(scratch))

@@ -11,6 +11,7 @@ from megadiff.config.schema import Config
 from megadiff.errors import UserError
 from megadiff.training.claim import Claim
 from megadiff.training.folder import SharedError
+from megadiff.training.mlflow_mirror import FAREWELL_S
 from megadiff.training.preflight import Job, preflight
 from megadiff.training.stopping import StopRequest, stop_on_signals
 from megadiff.training.watchdog import Watchdog
@@ -57,7 +58,7 @@ def _run(job: Job, claim: Claim | None, refusal: str | None, watchdog: Watchdog)
             loop = Loop(job, ranks, team, tracker, watchdog)
             state = loop.run()
             team.first(lambda: tracker.end(state))
-            watchdog.enter("the last update of MLflow")
+            watchdog.enter("the last update of MLflow", extra_s=FAREWELL_S)
     progress, saved = loop.progress, loop.saver.last_step
     return {
         "state": state,

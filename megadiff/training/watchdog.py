@@ -33,9 +33,9 @@ class Watchdog:
         self._thread.join()
         faulthandler.cancel_dump_traceback_later()
 
-    def enter(self, phase: str) -> None:
+    def enter(self, phase: str, extra_s: float = 0.0) -> None:
         """Each phase has the whole time-out."""
-        self._phase, self._idle = phase, 0.0
+        self._phase, self._idle = phase, -extra_s
 
     def _watch(self) -> None:
         before = time.monotonic()
