@@ -148,4 +148,6 @@ def main(only=""):
 
 
 if __name__ == "__main__":
-    import_module("benchmarks.layout_costs").main(*sys.argv[1:])  # Ranks find `measure` by its module's name.
+    import_module("benchmarks.layout_costs").main(
+        *sys.argv[1:]
+    )  # Ranks find `measure` by its module's name.

@@ -133,6 +133,13 @@ class Architecture:
         return self.objective == "autoregressive"
 
     @property
+    def takes_time(self) -> bool:
+        """Masks show the noise level themselves. There an added time vector has no use but to
+        learn the unigrams, and grows until it drowns the tokens."""
+        needed = self.diffusion.noise == "uniform" or self.model.time_conditioning == "adaln"
+        return needed and not self.autoregressive
+
+    @property
     def mask_id(self) -> int:
         """Mask noise's extra token. It is an input only, so the head has no row for it."""
         return self.vocab_size

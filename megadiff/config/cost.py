@@ -70,10 +70,11 @@ def parameters(architecture: Architecture, tensor: int | None = None) -> int:
     block = block_matrices(model, tensor or 1) + 2 * width
     block += 2 * model.head_dim * model.qk_norm + model.mla_latent_dim * (model.attention == "mla")
     block += 6 * width * (width + 1) * (model.time_conditioning == "adaln")
-    time_and_sc = 0 if architecture.autoregressive else (256 + 2 * width + 3) * width
+    time = (256 + width + 2) * width * architecture.takes_time
+    sc = 0 if architecture.autoregressive else (width + 1) * width
     tables = rows * width * (1 if model.tie_embeddings else 2)
     vectors = width * (1 + (architecture.diffusion.noise == "mask"))
-    return model.n_layers * block + time_and_sc + tables + vectors
+    return model.n_layers * block + time + sc + tables + vectors
 
 
 def keys_per_query(architecture: Architecture, window: int | None) -> float:

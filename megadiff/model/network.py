@@ -29,9 +29,10 @@ class Network(nn.Module):
         self.embedding = layers.embedding(architecture.vocab_size, width)
         if architecture.diffusion.noise == "mask":
             self.mask_embedding = nn.Parameter(torch.empty(width))
-        if not architecture.autoregressive:
+        if architecture.takes_time:
             self.time_in = Linear(TIME_FEATURES, width, bias=True)
             self.time_out = Linear(width, width, bias=True)
+        if not architecture.autoregressive:
             self.self_cond = Linear(width, width, bias=True)
         self.blocks = nn.ModuleList(Block(model, layers) for _ in range(model.n_layers))
         self.final_norm = RMSNorm(width, model.norm_eps, layers.share_over_tokens)
@@ -63,7 +64,7 @@ class Network(nn.Module):
         at_input = self.architecture.diffusion.self_cond_site == "input"
         x = self._embed(tokens.flatten())
         when = None
-        if not self.architecture.autoregressive:
+        if self.architecture.takes_time:
             when = self.time_out(F.silu(self.time_in(time_features(time).to(x.dtype))))
             if model.time_conditioning == "add":
                 x = x + spread(when, shape[1])
