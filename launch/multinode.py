@@ -111,11 +111,21 @@ def own_address(args: argparse.Namespace) -> str:
         return route.getsockname()[0]
 
 
+def interface_of(host: str) -> str | None:
+    addresses = {info[4][0] for info in socket.getaddrinfo(host, None)}
+    for name, own in psutil.net_if_addrs().items():
+        if addresses & {entry.address for entry in own}:
+            return name
+    return None
+
+
 def torchrun(args: argparse.Namespace) -> None:
     # Compile caches on a shared file system corrupt each other.
     cache = Path(os.environ.get("SLURM_TMPDIR", "/tmp"), f"megadiff-cache-{os.getuid()}")
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache / "inductor"))
     os.environ.setdefault("TRITON_CACHE_DIR", str(cache / "triton"))
+    if interface := interface_of(own_address(args)):  # gloo too would go by the host name.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     # A store for each attempt, or a restart would read the addresses of dead ranks.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
 

@@ -8,7 +8,7 @@ from megadiff.cli.common import Result
 from megadiff.errors import UserError
 
 TOKENIZER = "bpe:1024"
-TRAINING = ["train.steps=500", "log.every=50", "eval.every=100", "log.sample_minutes=0"]
+TRAINING = ["train.steps=500", "log.every=50", "eval.every=100", "log.mlflow=false"]
 PROMPTS = ["The return value", "If the object", "A class"]
 
 

@@ -57,10 +57,6 @@ def config_from_dict(tree: Mapping[str, Any], overrides: Iterable[str] = ()) -> 
         raise UserError(_explain(error.errors()[0])) from None
 
 
-def dump_config(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-
-
 def dotted(config: Config) -> dict[str, Any]:
     """The config as {"section.key": value}."""
     tree = config.model_dump(mode="json")

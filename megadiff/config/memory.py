@@ -36,13 +36,16 @@ def memory_per_rank(
     chunk = min(head_chunk(rows, device), tokens)
     head = size * (chunk * rows + 5 * tokens * model.d_model) + table * (4 + 2 * (size == 2))
     compiled = device == "cuda" if config.train.compile is None else config.train.compile
-    return {
+    parts = {
         "weights": weights,
         "gradients": gradients,
         "optimizer": state_bytes(config) * held // zero,
         "activations": size * _saved_activations(config, architecture, layout, compiled),
         "head": head,
     }
+    # Before ZeRO-3 partitions them, a rank holds its weights whole.
+    parts["weights"] += max(size * held - sum(parts.values()), 0)
+    return parts
 
 
 def _saved_activations(

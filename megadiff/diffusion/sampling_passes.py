@@ -1,6 +1,7 @@
 """The network's passes over a KV cache: reading clean tokens, denoising, predicting."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megadiff.config.sampling import Sampling
@@ -35,8 +36,9 @@ class Passes:
         canvas, posterior = denoise(self.process, self.sampling, canvas, logits, step, draws)
         if not self.architecture.diffusion.self_cond_p:
             return canvas, None
-        table = self.network.table[: self.architecture.vocab_size].to(hidden.dtype)
-        return canvas, posterior.flatten(0, 1).to(hidden.dtype) @ table
+        table, p = self.network.table.to(hidden.dtype), posterior.flatten(0, 1).to(hidden.dtype)
+        padding = len(table) - p.shape[1]
+        return canvas, (F.pad(p, (0, padding)) if padding else p) @ table
 
     def predict(self, view: View, tokens: Tensor, temperature: Tensor, draws: Tensor) -> Tensor:
         """An autoregressive model's next tokens."""

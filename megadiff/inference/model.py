@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, overload
 
 import torch
+import torch.nn.functional as F
 
+from megadiff.config.layout import VOCAB_MULTIPLE
 from megadiff.config.sampling import Sampling
 from megadiff.data.tokenizer import Tokenizer
 from megadiff.diffusion.bound import DEFAULT_STEPS
@@ -20,7 +22,7 @@ from megadiff.diffusion.sampling import (
 from megadiff.errors import UserError
 from megadiff.inference.scoring import DEFAULT_REPEATS, Likelihood, Scorer
 from megadiff.inference.weights import open_weights
-from megadiff.kernels.precision import DTYPES, activation_dtype
+from megadiff.kernels.precision import AMPERE, DTYPES, activation_dtype
 from megadiff.model.layers import Layers
 from megadiff.model.network import Network
 
@@ -138,24 +140,36 @@ def load(
     By default on a GPU in bf16 if there is one, else on the CPU in fp32.
     """
     device = _checked_device(device)
-    dtype = dtype or ("bf16" if device.type == "cuda" else "fp32")
+    on_gpu = device.type == "cuda"
+    dtype = dtype or (
+        "bf16" if on_gpu and torch.cuda.get_device_capability(device) >= AMPERE else "fp32"
+    )
     if dtype not in DTYPES:
         raise UserError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
     weights = open_weights(path, ema)
+    # cuBLAS is slow on a table whose rows are an odd number.
+    layers = Layers(activation_dtype(DTYPES[dtype], device), VOCAB_MULTIPLE if on_gpu else 1)
     with torch.device("meta"):
-        network = Network(weights.architecture, Layers(activation_dtype(DTYPES[dtype], device)))
+        network = Network(weights.architecture, layers)
     with ThreadPoolExecutor(1) as beside:
         verified = beside.submit(weights.verify)
         state = {
-            name: weights.read(name).to(device, DTYPES[dtype]) for name in network.state_dict()
+            name: _padded(weights.read(name).to(device, DTYPES[dtype]), len(wanted))
+            for name, wanted in network.state_dict().items()
         }
         verified.result()
     network.load_state_dict(state, assign=True)
     return LanguageModel(network.requires_grad_(False), weights.tokenizer, weights.path)
 
 
+def _padded(weight: torch.Tensor, rows: int) -> torch.Tensor:
+    return weight if len(weight) == rows else F.pad(weight, (0, 0, 0, rows - len(weight)))
+
+
 def _checked_device(name: str | torch.device | None) -> torch.device:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    gpus = [
+        f"cuda:{index}" for index in range(torch.cuda.device_count() * torch.cuda.is_available())
+    ]
     choices = [*(["cuda"] if gpus else []), *gpus, "cpu"]
     if name is not None and str(name) not in choices:
         raise UserError(f"there is no device {name} here; choose from {', '.join(choices)}")

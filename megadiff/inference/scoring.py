@@ -59,9 +59,14 @@ class Scorer:
         longest_first = sorted(range(len(windows)), key=lambda index: -lengths[index])
         jobs = [(index, repeat) for index in longest_first for repeat in range(repeats)]
         nats, done = torch.zeros(len(windows), repeats, dtype=torch.float64), 0
+        static = self.network.table.is_cuda  # There each shape compiles, so shapes are few.
         while done < len(jobs):
             length = lengths[jobs[done][0]]
-            batch = jobs[done : done + self.batch_rows(length)]
+            if static:
+                length = canvas_len << (length // canvas_len - 1).bit_length()
+            rows = self.batch_rows(length)
+            batch = jobs[done : done + rows]
+            batch += batch[-1:] * (rows - len(batch)) * static
             canvases = range(length // canvas_len)
             strata = {
                 index: stratified(seed, keys[index], "score", canvases, repeats)

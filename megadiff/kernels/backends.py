@@ -12,9 +12,8 @@ from megadiff.kernels.attention import Attention
 from megadiff.kernels.compiling import Exponentiate, compiled_for_any_rows
 from megadiff.kernels.flash import FlashAttn, TorchFlash
 from megadiff.kernels.flex import Flex
+from megadiff.kernels.precision import AMPERE
 from megadiff.kernels.tiles import CpuTiles
-
-AMPERE = (8, 0)
 
 
 def attention_backend(
@@ -32,6 +31,8 @@ def attention_backend(
             raise UserError(f"{choice} runs on a CPU only; set kernels.attention=auto")
         return CpuTiles
     require_gpu(choice, device, (7, 0) if name == "flex" else AMPERE, "kernels.attention=auto")
+    if dtype == torch.bfloat16:
+        require_gpu("bf16", device, AMPERE, "precision.dtype=fp32 (to evaluate, --dtype fp32)")
     if name == "triton":
         require_package(choice, "triton", "pip install triton")
         return import_module("megadiff.kernels.triton_attention").TritonAttention

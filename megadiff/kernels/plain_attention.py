@@ -27,7 +27,9 @@ def attention_bias(
 
 def biased_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    out = F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), enable_gqa=True)
+    if q.is_cuda:  # Its fused kernels take a bias or grouped heads, but not both.
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    out = F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), enable_gqa=not q.is_cuda)
     return out.transpose(1, 2)
 
 

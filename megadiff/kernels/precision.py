@@ -2,6 +2,7 @@
 
 import torch
 
+AMPERE = (8, 0)  # The first compute capability with bf16
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 

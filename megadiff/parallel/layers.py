@@ -30,9 +30,11 @@ class ShardedLayers(Layers):
         super().__init__(activations, VOCAB_MULTIPLE * self.shards)
 
     def embedding(self, vocab_size: int, width: int) -> nn.Module:
-        layer = tensor_parallel.VocabParallelEmbedding(
-            self.padded(vocab_size), width, **self.options(sequence=False)
-        )
+        rows = self.padded(vocab_size)
+        # CUDA's usual backward pass sums the rows of a small table in any order.
+        ordered = self.device.type == "cuda" and rows // self.shards < 2048
+        options = self.options(False, deterministic_mode=ordered)
+        layer = tensor_parallel.VocabParallelEmbedding(rows, width, **options)
         start, stop = layer.vocab_start_index, min(layer.vocab_end_index, vocab_size)
         mark(layer.weight, 0, [Cut(start, stop, 0)] if start < stop else [])
         return layer
@@ -90,13 +92,14 @@ class ShardedLayers(Layers):
     def recompute(self, function: Callable[..., Tensor], *args: Any) -> Tensor:
         return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False)
 
-    def options(self, sequence: bool) -> dict[str, Any]:
+    def options(self, sequence: bool, **more: Any) -> dict[str, Any]:
         config = ModelParallelConfig(
             tensor_model_parallel_size=self.shards,
             sequence_parallel=sequence,
             params_dtype=self.weights,
             use_cpu_initialization=self.device.type == "cpu",
             perform_initialization=False,
+            **more,
         )
         return {"config": config, "init_method": None, "tp_group": self.group}
 

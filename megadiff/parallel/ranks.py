@@ -74,6 +74,11 @@ class Ranks:
 def _claim_device() -> torch.device:
     local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))  # DeepSpeed reads it too.
     if not torch.cuda.is_available():
+        if torch.cuda.device_count():
+            raise UserError(
+                "this node has GPUs that torch cannot use, most often for a driver older than its "
+                "CUDA; mend that, or set CUDA_VISIBLE_DEVICES= to train on the CPU"
+            )
         return torch.device("cpu")
     if local_rank >= (count := torch.cuda.device_count()):
         raise UserError(f"this node has {count} GPUs; start at most that many ranks on it")

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -57,8 +58,12 @@ class Zero:
                 config=_settings(config, ranks, network),
             )
         inner = self.engine.optimizer
-        if self.stage == 1 and config.precision.dtype == "bf16" and self.group.size() == 1:
-            self.engine.enable_backward_allreduce = False  # It would copy every gradient twice.
+        self.reductions: list[dist.Work] = []
+        if self.stage == 1 and config.precision.dtype == "bf16":
+            # Here DeepSpeed would reduce only after the backward pass, and through a copy.
+            self.engine.enable_backward_allreduce = False
+            for parameter in network.parameters() if self.group.size() > 1 else ():
+                parameter.register_post_accumulate_grad_hook(self._start_reduction)
         if self.stage == 3:
             self.partitions = list(
                 zip(optimizer.param_groups, inner.fp32_partitioned_groups_flat, strict=True)
@@ -77,7 +82,10 @@ class Zero:
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of this rank's term of a loss that is a sum over all ranks."""
-        self.engine.backward(loss * self.group.size(), scale_wrt_gas=False)  # It averages.
+        averaged = self.engine.enable_backward_allreduce
+        self.engine.backward(loss * (self.group.size() if averaged else 1), scale_wrt_gas=False)
+        while self.reductions:
+            self.reductions.pop().wait()
 
     def step(self) -> None:
         """End a micro-step. The last of a step updates the weights, if the gradient is finite."""
@@ -117,6 +125,13 @@ class Zero:
             working.copy_(value)
         else:
             set_state(parameter, value, kind)
+
+    def _start_reduction(self, parameter: Any) -> None:
+        """Runs after DeepSpeed's own hook has added a gradient to its fp32 sum."""
+        if self.engine.is_gradient_accumulation_boundary():
+            self.reductions.append(
+                dist.all_reduce(parameter._hp_grad, group=self.group, async_op=True)
+            )
 
     def drop_gathered(self) -> None:
         """Forget the whole parameters that ZeRO-3 keeps, after their partitions were set."""

@@ -19,7 +19,7 @@ def test_help_and_config_errors_import_nothing_heavy(arguments, status):
 
 
 def test_the_demo_learns_and_prints_only_json(tmp_path):
-    short = ["train.steps=30", "optimizer.warmup_steps=5", "model.n_layers=1", "log.mlflow=false"]
+    short = ["train.steps=30", "optimizer.warmup_steps=5", "model.n_layers=1"]
     command = [sys.executable, "-m", "megadiff", "demo", "--out", tmp_path, "--json", *short]
     result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     assert result["perplexity_bound"] < 700  # Of 1,024 tokens

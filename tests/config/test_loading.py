@@ -1,13 +1,16 @@
 import pytest
+import yaml
 
-from megadiff.config.loading import PRESETS, dump_config, load_config
+from megadiff.config.loading import PRESETS, load_config
 from megadiff.errors import UserError
 
 
 @pytest.mark.parametrize("preset", sorted(PRESETS.glob("*.yaml")), ids=lambda path: path.stem)
 def test_a_preset_loads_by_name_and_survives_a_round_trip(preset, tmp_path):
     config = load_config(preset.stem, ["run.dir=null: é #1"])
-    (tmp_path / "saved.yaml").write_text(dump_config(config), encoding="utf-8")
+    (tmp_path / "saved.yaml").write_text(
+        yaml.safe_dump(config.model_dump(mode="json")), encoding="utf-8"
+    )
     assert load_config(tmp_path / "saved.yaml") == config
 
 

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.parallel.runs import assert_close, plain_run, sharded_runs
+from tests.parallel.runs import assert_close, plain_run, run_case, sharded_runs
+from tests.ranks import run_ranks
 
 TP2, TP4, SP = "parallel.tensor=2", "parallel.tensor=4", "parallel.sequence=true"
 CP2, CP4, RING = "parallel.context=2", "parallel.context=4", "parallel.context_mode=ring"
@@ -58,3 +59,17 @@ def test_layout_matches_plain_training(world_size, layout, recipe):
     assert_close(run, expected, 3e-2 if recipe == BF16 else 1e-5)
     for weights in run["replicated"][1:]:
         assert all(map(torch.equal, weights, run["replicated"][0]))
+
+
+def run_with_small_buckets(case):
+    from megadiff.parallel import zero
+
+    zero.ZERO_BUCKET = 3000  # Under the table's size, as at 380m, and over two small matrices'
+    return run_case(case)
+
+
+@pytest.mark.parametrize("recipe", ["", BF16])
+@pytest.mark.parametrize("zero", ZERO[1:])
+def test_gradients_in_several_buckets_or_larger_than_one(zero, recipe):
+    run = run_ranks(run_with_small_buckets, 2, f"{zero} {recipe}")[0]
+    assert_close(run, plain_run(recipe), 3e-2 if recipe == BF16 else 1e-5)

@@ -67,6 +67,9 @@ def test_fp8_follows_bf16_and_hands_its_checkpoint_back(library, data, unbroken,
 @pytest.mark.parametrize(
     ("library", "layout"),
     [
+        ("none", ""),
+        ("none", "parallel.tensor=2 parallel.sequence=true"),
+        ("none", "parallel.context=2 parallel.zero_stage=3"),
         ("none", "parallel.context=2 parallel.context_mode=ring parallel.zero_stage=2"),
         ("transformer_engine", "parallel.tensor=2 parallel.sequence=true"),
         ("transformer_engine", "parallel.context=2 parallel.zero_stage=3"),
