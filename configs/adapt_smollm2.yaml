@@ -1,6 +1,6 @@
 # Adapts an autoregressive model to block diffusion. The shape and the tokenizer are the model's:
 #   megadiff prepare TEXT --out data/smollm2 --tokenizer HuggingFaceTB/SmolLM2-135M
-# Clean context and short canvases keep the task close to the one that the weights know.
+# Clean context, masks and short canvases keep the task close to the one that the weights know.
 run:
   dir: runs/adapt_smollm2
 data:
@@ -10,6 +10,9 @@ model:
 diffusion:
   canvas_len: 32
   context: clean
+  noise: mask
+  schedule: linear
+  self_cond_p: 0
 train:
   init_from: HuggingFaceTB/SmolLM2-135M
   steps: 8000

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import islice, product
 
 from megadiff.config import cost
 from megadiff.config.architecture import Architecture
@@ -24,6 +24,12 @@ class Cluster:
     gpus_per_node: int = 8
     within_node: float = 300e9
     between_nodes: float = 40e9
+
+    def bandwidth(self, ranks: int, stride: int) -> float:
+        """For a group of every stride-th rank. Its members on one node pool their links."""
+        members = max(self.gpus_per_node // stride, 1)
+        pooled = self.within_node if ranks <= members else self.between_nodes * members
+        return min(self.within_node, pooled)
 
 
 @dataclass(frozen=True)
@@ -57,10 +63,12 @@ def estimate(
 
     traffic = traffic_per_step(config, architecture, layout)
     # Tensor-parallel ranks are neighbours; context and then data parallelism lie around them.
-    reach = {"tensor": layout.tensor, "context": layout.tensor * layout.context}
-    for kind, sent in traffic.items():
-        local = reach.get(kind, layout.world_size) <= cluster.gpus_per_node
-        seconds += sent / (cluster.within_node if local else cluster.between_nodes)
+    groups = {
+        "tensor": (layout.tensor, 1),
+        "context": (layout.context, layout.tensor),
+        "zero": (layout.data * layout.context, layout.tensor),
+    }
+    seconds += sum(sent / cluster.bandwidth(*groups[kind]) for kind, sent in traffic.items())
     memory = memory_per_rank(config, architecture, layout)
     fits = sum(memory.values()) <= USABLE_MEMORY * cluster.memory_bytes
     return Estimate(config, layout, memory, traffic, seconds, fits)
@@ -69,16 +77,16 @@ def estimate(
 def fitting_layouts(
     config: Config, architecture: Architecture, world_size: int, cluster: Cluster
 ) -> list[Estimate]:
-    """For each split of the world, its fastest setting that fits; the fastest split first."""
+    """For each split of the world, its simplest setting that fits; the fastest split first."""
     best = []
     for layout in possible_layouts(config, world_size):
         estimates = (estimate(c, architecture, x, cluster) for c, x in _settings(config, layout))
-        best += sorted((e for e in estimates if e.fits), key=lambda e: e.seconds_per_step)[:1]
+        best += islice((found for found in estimates if found.fits), 1)
     return sorted(best, key=lambda e: e.seconds_per_step)
 
 
 def _settings(config: Config, layout: Layout) -> Iterator[tuple[Config, Layout]]:
-    """Simpler settings and larger micro-batches first, so that they win a tie."""
+    """Smaller micro-batches before a higher ZeRO stage, and recomputation last."""
     sizes = [d for d in divisors(layout.rows_per_rank) if d <= config.train.micro_batch_size]
     can_sequence = layout.tensor > 1 and config.model.seq_len // layout.context % layout.tensor == 0
     for recompute, stage, size in product((False, True), (1, 2, 3), reversed(sizes)):

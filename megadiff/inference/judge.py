@@ -27,7 +27,7 @@ class Judge:
             from transformers import AutoModelForCausalLM, AutoTokenizer
         except ImportError:
             raise UserError(
-                "a judge needs transformers; pip install 'megadiff[transformers]'"
+                "a judge needs transformers; pip install '.[transformers]'"
             ) from None
         try:
             model: Any = AutoModelForCausalLM.from_pretrained(
