@@ -21,7 +21,7 @@ from megadiff.config.loading import load_config
 from megadiff.training.run import train
 from tests.ranks import run_ranks
 
-SEEDS, RATES = (0, 1), (1.5e-3, 3e-3, 6e-3)
+SEEDS, RATES = (0, 1), (7.5e-4, 1.5e-3, 3e-3, 6e-3)
 QUIET = "log.mlflow=false eval.every=1000000 eval.sequences=512 checkpoint.milestones=0"
 # A preset and overrides. Those from `tiny` run at the default's best rate.
 CANDIDATES = [

@@ -75,9 +75,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         with stdout_to_stderr() if args.json else contextlib.nullcontext():
             result = args.run(args)
+        if result is not None:
+            print(json.dumps(result.data) if args.json else result.text, flush=True)
+    except BrokenPipeError:  # The reader has seen enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.exit(141)
     except (UserError, OSError) as error:
         sys.exit(f"megadiff {args.command}: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
-    if result is not None:
-        print(json.dumps(result.data) if args.json else result.text)

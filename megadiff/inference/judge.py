@@ -26,9 +26,7 @@ class Judge:
         try:
             from transformers import AutoModelForCausalLM, AutoTokenizer
         except ImportError:
-            raise UserError(
-                "a judge needs transformers; pip install '.[transformers]'"
-            ) from None
+            raise UserError("a judge needs transformers; pip install '.[transformers]'") from None
         try:
             model: Any = AutoModelForCausalLM.from_pretrained(
                 name, dtype=torch.float32, trust_remote_code=False, use_safetensors=True

@@ -3,8 +3,8 @@ import subprocess
 import time
 
 import pytest
+import yaml
 
-from megadiff.config.loading import dump_config
 from tests.cluster.nodes import REPO, SLURM_PROGRAMS, environment, two_node_slurm, wait_for
 from tests.training.runs import Run, make_data
 
@@ -25,7 +25,7 @@ class Job:
     def __init__(self, slurm, folder, *overrides, flags=(), **variables):
         self.run = Run(folder / "run", make_data(folder))
         self.yaml, self.stall = folder / "my run.yaml", folder / "stall"
-        self.yaml.write_text(dump_config(self.run.config()))
+        self.yaml.write_text(yaml.safe_dump(self.run.config().model_dump(mode="json")))
         self.stall.touch()
         env = environment(folder) | {"CONFIG": str(self.yaml), "NPROC_PER_NODE": "1"} | variables
         command = ["sbatch", "--parsable", "--nodes=2", *flags, REPO / "slurm/pretrain_380m.sh"]
