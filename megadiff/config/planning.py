@@ -78,7 +78,7 @@ def fitting_layouts(
     config: Config, architecture: Architecture, world_size: int, cluster: Cluster
 ) -> list[Estimate]:
     """For each split of the world, its simplest setting that fits; the fastest split first."""
-    best = []
+    best: list[Estimate] = []
     for layout in possible_layouts(config, world_size):
         estimates = (estimate(c, architecture, x, cluster) for c, x in _settings(config, layout))
         best += islice((found for found in estimates if found.fits), 1)
