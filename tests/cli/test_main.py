@@ -22,7 +22,9 @@ def test_the_demo_learns_and_prints_only_json(tmp_path):
     short = ["train.steps=30", "optimizer.warmup_steps=5", "model.n_layers=1"]
     command = [sys.executable, "-m", "megadiff", "demo", "--out", tmp_path, "--json", *short]
     result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    assert result["perplexity_bound"] < 700  # Of 1,024 tokens
+    last = json.loads((tmp_path / "run" / "metrics.jsonl").read_text().splitlines()[-1])
+    assert last["loss"] < 5.5  # From 6.9, for 1,024 tokens
+    assert result["nll_bound"] == pytest.approx(last["val_nll_bound"], rel=0.2)
     assert all(result["samples"])
 
 
