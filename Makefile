@@ -7,7 +7,7 @@ demo: .venv/.run
 	$(BIN)/megadiff demo
 
 test: lint
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -8,7 +8,7 @@ from megadiff.cli.common import Result
 from megadiff.errors import UserError
 
 TOKENIZER = "bpe:1024"
-TRAINING = ["train.steps=500", "log.every=50", "eval.every=100", "log.mlflow=false"]
+TRAINING = ["train.steps=800", "log.every=100", "eval.every=100", "log.mlflow=false"]
 PROMPTS = ["The return value", "If the object", "A class"]
 
 
@@ -50,8 +50,8 @@ def run(args: argparse.Namespace) -> Result:
     print(f"\n4/5 Exporting to {exported}", flush=True)
     export(run_dir, exported, overwrite=True)
 
-    print("\n5/5 Sampling from the export. A minute of training learns words, not yet sense.")
-    samples = load(exported).generate(PROMPTS, 48, seed=0, temperature=0.8)
+    print("\n5/5 Sampling from the export. So short a run learns words, not yet sense.")
+    samples = load(exported).generate(PROMPTS, 48, seed=0, temperature=0.7)
     for prompt, sample in zip(PROMPTS, samples, strict=True):
         print(f"> {printable(' '.join((prompt + sample).split()))}")
 
