@@ -73,3 +73,25 @@ def run_with_small_buckets(case):
 def test_gradients_in_several_buckets_or_larger_than_one(zero, recipe):
     run = run_ranks(run_with_small_buckets, 2, f"{zero} {recipe}")[0]
     assert_close(run, plain_run(recipe), 3e-2 if recipe == BF16 else 1e-5)
+
+
+def run_with_bf16_arithmetic(case):
+    from megadiff.training import assembly
+
+    assembly.activation_dtype = lambda weights, device: weights
+    return run_case(case)
+
+
+@pytest.mark.parametrize(
+    ("layout", "recipe"),
+    list(
+        zip(
+            [ZERO[0], f"{CP2} {RING}", f"{TP2} {SP}", CP2, ZERO[2], TP2, CP2],
+            ["", *RECIPES],
+            strict=True,
+        )
+    ),
+)
+def test_bf16_arithmetic_as_on_a_gpu_even_where_the_cpu_would_widen_it(layout, recipe):
+    run = run_ranks(run_with_bf16_arithmetic, 2, f"{layout} {recipe} {BF16}")[0]
+    assert_close(run, plain_run(recipe), 0.1)  # The worst is a norm's 8 gradients, at 8%.
